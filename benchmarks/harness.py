@@ -1,0 +1,129 @@
+"""What every benchmark shares: its options, the clock, and a report that is saved as it grows."""
+
+import argparse
+import json
+import platform
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import tables
+
+ROUNDS = 3
+MOST_CALLS = 2000
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options.add_argument("--budget", type=float, default=0.03, help="seconds to spend on one timing (%(default)s)")
+    options.add_argument("--out", type=Path, metavar="DIR", help="write the results there as JSON and Markdown")
+    return options
+
+
+def synchronize(device: str) -> None:
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def measure(call: Callable[[], object], device: str, budget: float = 0.03) -> float:
+    """Microseconds of wall time per call in a back-to-back loop, launch cost included: the median of three rounds.
+
+    A round holds as many calls as fit a third of `budget` seconds, and at least one.
+    """
+
+    def seconds_per_call(calls: int) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    call()
+    first = seconds_per_call(1)
+    calls = min(int(budget / ROUNDS / first), MOST_CALLS)
+    rounds = [first] if calls <= 1 else []
+    while len(rounds) < ROUNDS:
+        rounds.append(seconds_per_call(max(calls, 1)))
+    return round(statistics.median(rounds) * 1e6, 2)
+
+
+def peak_bytes(call: Callable[[], object], device: str) -> int:
+    """The most CUDA memory that `call` holds at once, its result included, before the allocator's rounding."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before: int = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+    call()
+    peak: int = torch.cuda.memory_stats(device)["requested_bytes.all.peak"]
+    return peak - before
+
+
+class Table:
+    """Cases by contestants. Made by `Report.table`."""
+
+    def __init__(self, report: "Report", key: str) -> None:
+        self._report, self._key = report, key
+
+    def add(self, case: str, cells: dict[str, tables.Cell]) -> None:
+        """Adds cells to the row `case`, shows them as progress, and saves the report."""
+        self._report.data["tables"][self._key]["rows"].setdefault(case, {}).update(cells)
+        shown = ", ".join(f"{column} {tables.format_cell(cell)}" for column, cell in cells.items())
+        self._report.progress(f"{self._key} {case}: {shown}")
+        self._report.save()
+
+
+class Report:
+    """A run's tables. With `--out DIR` they are kept in DIR/NAME.json and DIR/NAME.md."""
+
+    def __init__(self, name: str, args: argparse.Namespace) -> None:
+        warnings.filterwarnings("ignore", "Sparse (.* tensor support is in beta|invariant checks are implicitly)")
+        self.name, self.device, self.budget, self.out = name, args.device, args.budget, args.out
+        self.data: dict[str, Any] = {"device": _describe(self.device), "torch": str(torch.__version__), "tables": {}}
+        self._start = time.perf_counter()
+
+    def table(self, key: str, title: str, *, peers: Sequence[str], uncounted: dict[str, str] | None = None) -> Table:
+        """The table `key`. Each column in `peers` also appears divided by the column "ours", with the geometric
+        mean and the worst case below. `uncounted` maps a peer to a case that its summary leaves out."""
+        empty = {"title": title, "peers": list(peers), "uncounted": uncounted or {}, "rows": {}}
+        self.data["tables"].setdefault(key, empty)
+        return Table(self, key)
+
+    def time(self, call: Callable[[], object]) -> float | None:
+        """`measure`, or None where the call raises, so that one failure costs one cell."""
+        try:
+            return measure(call, self.device, self.budget)
+        except Exception as error:
+            self.failed(error)
+            return None
+
+    def failed(self, error: Exception) -> None:
+        first_line = str(error).partition("\n")[0]
+        self.progress(f"failed: {type(error).__name__}: {first_line:.200}")
+
+    def progress(self, message: str) -> None:
+        print(f"[{time.perf_counter() - self._start:5.1f} s] {message}", file=sys.stderr, flush=True)
+
+    def save(self) -> None:
+        if self.out:
+            self.out.mkdir(parents=True, exist_ok=True)
+            (self.out / f"{self.name}.json").write_text(json.dumps(self.data, indent=1) + "\n")
+
+    def finish(self) -> None:
+        """Prints the tables as Markdown, and saves them."""
+        text = tables.render(self.data)
+        print(text)
+        self.save()
+        if self.out:
+            (self.out / f"{self.name}.md").write_text(text)
+
+
+def _describe(device: str) -> str:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
