@@ -1,0 +1,1 @@
+"""Helpers that the tests share: `matrices` builds inputs, `views` disguises them, `checks` judges results."""
