@@ -1,0 +1,74 @@
+"""Brings docs/ up to date with benchmark results. Needs no GPU.
+
+    python -m benchmarks.publish results/gpu.json results/training.json
+
+Each file's cases replace those of the same name in docs/results/NAME.json. From the files there it writes NAME.md and
+the charts, and refills each block between `<!-- begin X -->` and `<!-- end X -->` in README.md and docs/*.md.
+X is `targets`, `headline`, or one table as REPORT/TABLE.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from benchmarks import charts, tables, targets
+
+BLOCK = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
+
+
+def merge(source: Path, folder: Path) -> None:
+    new, stored = json.loads(source.read_text()), folder / source.name
+    if new.get("peers_reused"):
+        raise SystemExit(f"{source} took its peers from another run. Measure again without --peers-from")
+    old = json.loads(stored.read_text()) if stored.exists() else {**new, "tables": {}}
+    if (old["device"], old["torch"]) != (new["device"], new["torch"]):
+        raise SystemExit(f"{stored} is from {old['device']} with torch {old['torch']}. Delete it to start anew")
+    for key, table in new["tables"].items():
+        old["tables"][key] = {**table, "rows": old["tables"].get(key, {}).get("rows", {}) | table["rows"]}
+    stored.write_text(json.dumps(old, indent=1) + "\n")
+
+
+def headline(report: dict[str, Any]) -> str:
+    def speedup(table: dict[str, Any], peer: str) -> str:
+        found = tables.summary(table, peer)
+        return f"{found[0]:.1f}×" if found else "–"
+
+    measured = [report["tables"][key] for key in charts.HEADLINE if key in report["tables"]]
+    rows = [[table["title"], speedup(table, "stock"), speedup(table, "cuSPARSE")] for table in measured]
+    return tables.markdown([f"{report['device']}, geometric mean", "Over stock", "Over cuSPARSE"], rows)
+
+
+def block(name: str, reports: targets.Reports) -> str:
+    if name == "targets":
+        return targets.render(reports)
+    if name == "headline" and "gpu" in reports:
+        return headline(reports["gpu"])
+    if "/" in name and (table := targets.find(reports, name)):
+        return tables.render_table(table)
+    raise SystemExit(f"No results for the block {name!r}")
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    options.add_argument("results", nargs="*", type=Path, help="JSON files that benchmarks wrote with --out")
+    options.add_argument("--root", type=Path, default=Path(__file__).parent.parent, help="the repository to update")
+    args = options.parse_args()
+    folder = args.root / "docs" / "results"
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in args.results:
+        merge(source, folder)
+
+    reports = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    for name, report in reports.items():
+        (folder / f"{name}.md").write_text(tables.render(report))
+    if "gpu" in reports:
+        charts.draw_all(reports["gpu"], folder)
+    for page in [*args.root.glob("README.md"), *args.root.glob("docs/*.md")]:
+        page.write_text(BLOCK.sub(lambda found: found[1] + block(found[2], reports) + found[3], page.read_text()))
+    print(targets.render(reports))
+
+
+if __name__ == "__main__":
+    main()
