@@ -6,11 +6,17 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
 from setuptools import Extension, setup
+
+try:
+    import torch
+except ModuleNotFoundError:
+    raise SystemExit("torch_csr builds against torch. Install that first, or leave out --no-build-isolation") from None
 
 ROOT = Path(__file__).resolve().parent
 # Ampere, Ada and Hopper run these as they are; newer GPUs compile the PTX on first use.
@@ -52,6 +58,13 @@ def choose_toolkit() -> Path | None:
         )
     return toolkit_of(nvcc)
 
+
+if torch.__version__ < (2, 11):
+    raise SystemExit(f"torch_csr needs torch 2.11 or newer, and this is torch {torch.__version__}")
+if {"dist_info", "bdist_wheel"} & set(sys.argv) and not any(
+    map(find_spec, ["wheel", "setuptools.command.bdist_wheel"])
+):
+    raise SystemExit(f"This setuptools is too old to build a wheel alone. Run: {sys.executable} -m pip install wheel")
 
 # ninja may sit in a virtual environment that is not activated; without it the build is serial and never incremental.
 os.environ["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + sysconfig.get_path("scripts")
@@ -113,6 +126,7 @@ class BuildLibrary(cpp_extension.BuildExtension):
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda if TOOLKIT else None,
             "architectures": (os.environ.get("TORCH_CUDA_ARCH_LIST") or "native") if TOOLKIT else None,
+            "compiler": subprocess.getoutput(f"{cpp_extension.get_cxx_compiler()} --version").partition("\n")[0],
         }
         library = Path(self.get_ext_fullpath("torch_csr._C"))
         library.with_name("_build.json").write_text(json.dumps(record, indent=2) + "\n")

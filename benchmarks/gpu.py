@@ -21,6 +21,7 @@ from torch import Tensor
 
 from benchmarks import conversions, harness, products, targets, workloads
 from benchmarks.contest import Contest, Section
+from torch_csr._timing import synchronize
 
 Job = tuple[str, Callable[[], Tensor], dict[str, Section]]  # A matrix's name, its maker, what to measure on it.
 MOST_RESTARTS = 3
@@ -87,13 +88,13 @@ def run(contest: Contest, job: Job, earlier: dict[str, dict]) -> None:
                 table.add(name + suffix, reused | cells)
         except Exception as error:
             contest.report.failed(error)
-        harness.synchronize(contest.report.device)
+        synchronize(contest.report.device)
 
 
 def restart_if_broken(report: harness.Report, next_job: int, restarts: int) -> None:
     """A fault in a kernel spoils the process's CUDA context for good, so a new process takes over."""
     try:
-        harness.synchronize(report.device)
+        synchronize(report.device)
     except RuntimeError:
         if restarts == MOST_RESTARTS:
             report.finish()

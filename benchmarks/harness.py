@@ -3,7 +3,6 @@
 import argparse
 import json
 import platform
-import statistics
 import sys
 import time
 import warnings
@@ -14,9 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import tables
-
-ROUNDS = 3
-MOST_CALLS = 2000
+from torch_csr._timing import measure
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -25,34 +22,6 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--budget", type=float, default=0.03, help="seconds to spend on one timing (%(default)s)")
     options.add_argument("--out", type=Path, metavar="DIR", help="write the results there as JSON and Markdown")
     return options
-
-
-def synchronize(device: str) -> None:
-    if torch.device(device).type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def seconds_per_call(call: Callable[[], object], device: str, calls: int) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    synchronize(device)
-    return (time.perf_counter() - start) / calls
-
-
-def measure(call: Callable[[], object], device: str, budget: float = 0.03) -> float:
-    """Microseconds of wall time per call in a back-to-back loop, launch cost included: the median of three rounds.
-
-    A round holds as many calls as fit a third of `budget` seconds, and at least one.
-    """
-    call()
-    first = seconds_per_call(call, device, 1)
-    calls = min(int(budget / ROUNDS / first), MOST_CALLS)
-    rounds = [first] if calls <= 1 else []
-    while len(rounds) < ROUNDS:
-        rounds.append(seconds_per_call(call, device, max(calls, 1)))
-    return round(statistics.median(rounds) * 1e6, 2)
 
 
 def peak_bytes(call: Callable[[], object], device: str) -> int:

@@ -97,7 +97,7 @@ class Cases:
         self.count += 1
         try:
             yield
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             self.failures.append((f"{name}: {type(error).__name__}: {str(error)[:400]}", error))
 
     def __exit__(self, error_type, *_):
