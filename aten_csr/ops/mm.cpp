@@ -1,0 +1,235 @@
+#include <ATen/ExpandUtils.h>
+
+#include "aten_csr/ops/checks.h"
+#include "aten_csr/ops/ops.h"
+#include "aten_csr/ops/registration.h"
+
+namespace aten_csr::ops {
+namespace {
+
+const char* name_of(const Product& product) {
+  return product.c != nullptr ? "addmm" : "mm";
+}
+
+// `b`'s rows and columns; a vector lacks the one that is not summed over.
+std::pair<std::optional<int64_t>, std::optional<int64_t>> matrix_sizes(const Product& product) {
+  const at::Tensor& b = product.b;
+  if (b.dim() > 1) return {b.size(-2), b.size(-1)};
+  if (product.dense_first) return {std::nullopt, b.size(0)};
+  return {b.size(0), std::nullopt};
+}
+
+// Checks the operands and returns the result's frame.
+Frame check_product(const Product& product) {
+  const char* op = name_of(product);
+  const Compressed& a = product.a;
+  const at::Tensor& b = product.b;
+  const c10::Device device = common_device(op, {&a.values, &b, product.c});
+  TORCH_CHECK(product.backend != MmBackend::Cusparse || device.is_cuda(), op,
+              ": backend=\"cusparse\" needs CUDA tensors, but got tensors on ", device);
+  TORCH_CHECK(a.dense_dim == 0, op, ": a sparse operand with dense dimensions cannot be multiplied");
+  TORCH_CHECK(b.dim() >= 1, op, ": expected the dense operand to have at least one dimension");
+
+  const auto [b_rows, b_cols] = matrix_sizes(product);
+  if (product.dense_first) {
+    TORCH_CHECK(b_cols == a.rows, "mat1 and mat2 shapes cannot be multiplied (", b_rows.value_or(1), "x",
+                *b_cols, " and ", a.rows, "x", a.cols, ")");
+  } else {
+    TORCH_CHECK(b_rows == a.cols, "mat1 and mat2 shapes cannot be multiplied (", a.rows, "x", a.cols, " and ",
+                *b_rows, "x", b_cols.value_or(1), ")");
+  }
+  check_same_dtype(op, a.values, b);
+  check_product_dtype(op, a.dtype());
+
+  const at::DimVector batch = b.dim() > 2 ? at::infer_size_dimvector(a.batch, leading_sizes(b, 2)) : a.batch;
+  Frame result = product.dense_first ? Frame(batch, b_rows, a.cols) : Frame(batch, a.rows, b_cols);
+  if (product.c != nullptr) {
+    check_same_dtype(op, *product.c, b);
+    TORCH_CHECK(at::is_expandable_to(product.c->sizes(), result.sizes), op, ": the addend of shape ",
+                product.c->sizes(), " does not broadcast to the product's shape ",
+                at::IntArrayRef(result.sizes));
+  }
+  return result;
+}
+
+bool reads_addend(const Product& product) {
+  return product.c != nullptr && product.beta.toComplexDouble() != 0.0;
+}
+
+bool batch_extends_rows(const Dense& x) {
+  return x.rows == 1 || x.batch_stride == x.rows * x.row_stride;
+}
+
+void merge_batch_into_rows(Dense& x) {
+  if (x.rows == 1) x.row_stride = x.batch_stride;
+  x.rows *= std::exchange(x.batch, 1);
+  x.batch_stride = x.rows * x.row_stride;
+}
+
+void multiply(const Product& product, const Frame& result, MmOptions options, Dense out, Output output) {
+  const Compressed& a = product.a;
+  const auto [b_rows, b_cols] = matrix_sizes(product);
+  Dense b = Frame(result.batch(), b_rows, b_cols).read(product.b);
+  Sparse stored = a.stored(result.batch());
+  options.transposed = a.csc != product.dense_first;
+  options.alpha = product.alpha;
+  options.backend = product.backend;
+  std::optional<Dense>& c = options.c;
+  if (reads_addend(product)) {
+    options.beta = product.beta;
+    c = result.read(*product.c);
+  }
+
+  if (product.dense_first) {
+    // A batch of tokens against one weight is one wide product, which reads the weight once.
+    if (stored.batch > 1 && a.batch.empty() && batch_extends_rows(b) && batch_extends_rows(out) &&
+        (!c || batch_extends_rows(*c))) {
+      stored.batch = 1;
+      merge_batch_into_rows(b);
+      merge_batch_into_rows(out);
+      if (c) merge_batch_into_rows(*c);
+    }
+    // b @ a is the transpose of a.T @ b.T.
+    b = b.transposed();
+    out = out.transposed();
+    if (c) c = c->transposed();
+  }
+  ATEN_CSR_BACKEND(a.device(), mm)(stored, b, options, out, output);
+}
+
+}  // namespace
+
+at::Tensor mm(const Product& product) {
+  const Frame result = check_product(product);
+  Dense out = result.allocate(product.a.dtype(), product.a.device());
+  multiply(product, result, {}, out, Output::Fresh);
+  return std::move(out.data);
+}
+
+void mm_out(const Product& product, const at::Tensor& out) {
+  const Compressed& a = product.a;
+  const Frame result = check_product(product);
+  common_device(name_of(product), {&a.values, &out});
+  TORCH_CHECK(out.scalar_type() == a.dtype(), "Expected out tensor to have dtype ", a.dtype(), ", but got ",
+              out.scalar_type(), " instead");
+  const TensorRefs factors = {&a.crow, &a.col, &a.values, &product.b};
+  check_output(out, result.sizes, product.c, factors);
+  resize_output(out, result.sizes, a);
+
+  const std::optional<Dense> view = result.view(out);
+  bool is_safe = view && !may_overlap(out, factors);
+  if (is_safe && reads_addend(product) && may_overlap(out, {product.c})) {
+    const std::optional<Dense> c = result.view(*product.c);
+    is_safe = c && c->is_same_view(*view);
+  }
+  if (is_safe) {
+    multiply(product, result, {}, *view, Output::Visible);
+  } else {
+    out.copy_(mm(product));
+  }
+}
+
+Reduce parse_reduce(std::string_view name) {
+  if (name == "sum") return Reduce::Sum;
+  if (name == "mean") return Reduce::Mean;
+  if (name == "amax" || name == "max") return Reduce::Amax;
+  TORCH_CHECK(name == "amin" || name == "min",
+              "mm: expected reduce to be \"sum\", \"mean\", \"amax\" or \"amin\", but got \"", name, '"');
+  return Reduce::Amin;
+}
+
+std::tuple<at::Tensor, at::Tensor> mm_reduce(const Compressed& a, const at::Tensor& b, Reduce reduce,
+                                             bool keep_winners) {
+  if (a.csc && reduce != Reduce::Sum) return mm_reduce(recompress(a), b, reduce, keep_winners);
+  const Product product{a, b};
+  const Frame result = check_product(product);
+  const bool compares = reduce == Reduce::Amax || reduce == Reduce::Amin;
+  TORCH_CHECK_NOT_IMPLEMENTED(reduce != Reduce::Mean || !c10::isIntegralType(a.dtype(), true),
+                              "mm: reduce=\"mean\" needs a floating-point or complex dtype, but got ",
+                              a.dtype());
+  TORCH_CHECK_NOT_IMPLEMENTED(!compares || c10::isFloatingType(a.dtype()),
+                              "mm: reduce=\"amax\" and \"amin\" need a floating-point dtype, but got ",
+                              a.dtype());
+
+  MmOptions options;
+  options.reduce = reduce;
+  const bool has_winners = compares && keep_winners;
+  at::Tensor winners =
+      allocate(has_winners ? result.sizes : at::DimVector{0}, a.col.scalar_type(), a.device());
+  if (has_winners) options.winners = winners;
+  Dense out = result.allocate(a.dtype(), a.device());
+  multiply(product, result, std::move(options), out, Output::Fresh);
+  return {std::move(out.data), std::move(winners)};
+}
+
+namespace {
+
+MmBackend parse_backend(std::string_view name) {
+  if (name == "auto") return MmBackend::Auto;
+  if (name == "native") return MmBackend::Native;
+  TORCH_CHECK(name == "cusparse",
+              "mm: expected backend to be \"auto\", \"native\" or \"cusparse\", but got \"", name, '"');
+  return MmBackend::Cusparse;
+}
+
+at::Tensor mm_op(const at::Tensor& crow, const at::Tensor& col, const at::Tensor& values,
+                 at::IntArrayRef size, bool csc, const at::Tensor& b, bool dense_first,
+                 std::string_view backend) {
+  const KernelScope scope;
+  const Compressed a("mm", crow, col, values, size, csc);
+  return mm({a, b, dense_first, nullptr, 0, 1, parse_backend(backend)});
+}
+
+at::Tensor addmm_op(const at::Tensor& c, const at::Tensor& crow, const at::Tensor& col,
+                    const at::Tensor& values, at::IntArrayRef size, bool csc, const at::Tensor& b,
+                    bool dense_first, const c10::Scalar& beta, const c10::Scalar& alpha,
+                    std::string_view backend) {
+  const KernelScope scope;
+  const Compressed a("addmm", crow, col, values, size, csc);
+  return mm({a, b, dense_first, &c, beta, alpha, parse_backend(backend)});
+}
+
+void addmm_out_op(const std::optional<at::Tensor>& c, const at::Tensor& crow, const at::Tensor& col,
+                  const at::Tensor& values, at::IntArrayRef size, bool csc, const at::Tensor& b,
+                  bool dense_first, const c10::Scalar& beta, const c10::Scalar& alpha,
+                  std::string_view backend, at::Tensor& out) {
+  const at::Tensor* addend = c && c->defined() ? &*c : nullptr;
+  const Compressed a(addend != nullptr ? "addmm" : "mm", crow, col, values, size, csc);
+  write_in_place(out, [&] { mm_out({a, b, dense_first, addend, beta, alpha, parse_backend(backend)}, out); });
+}
+
+std::tuple<at::Tensor, at::Tensor> mm_reduce_op(const at::Tensor& crow, const at::Tensor& col,
+                                                const at::Tensor& values, at::IntArrayRef size,
+                                                const at::Tensor& b, std::string_view reduce,
+                                                bool keep_winners) {
+  const KernelScope scope;
+  return mm_reduce({"mm", crow, col, values, size, false}, b, parse_reduce(reduce), keep_winners);
+}
+
+#ifdef ATEN_CSR_WITH_CUDA
+using cuda::force_mm_strategy;
+using cuda::mm_strategies;
+#else
+std::vector<std::string> mm_strategies() {
+  return {};
+}
+
+void force_mm_strategy(const std::string& name) {
+  TORCH_CHECK(name == "auto", "a build without CUDA has no product strategy \"", name, '"');
+}
+#endif
+
+}  // namespace
+
+ATEN_CSR_KERNEL("mm", mm_op)
+ATEN_CSR_KERNEL("addmm", addmm_op)
+ATEN_CSR_KERNEL("_mm_reduce", mm_reduce_op)
+ATEN_CSR_MUTATING_KERNEL("_addmm_out", addmm_out_op)
+
+// For tests, which force each CUDA kernel in turn.
+TORCH_LIBRARY_FRAGMENT(aten_csr, m) {
+  m.def("_mm_strategies() -> str[]", &mm_strategies);
+  m.def("_force_mm_strategy(str name) -> ()", &force_mm_strategy);
+}
+
+}  // namespace aten_csr::ops

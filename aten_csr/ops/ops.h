@@ -1,0 +1,58 @@
+// The operations as plain functions, which the schemas' kernels and `overrides` call. They check their
+// arguments, take any view, and return contiguous tensors. Autograd and version counters are the caller's
+// business.
+#pragma once
+
+#include <string_view>
+
+#include "aten_csr/backend.h"
+#include "aten_csr/ops/compressed.h"
+
+namespace aten_csr::ops {
+
+// `rows` is undefined for all rows.
+at::Tensor to_dense(const Compressed& a, const at::Tensor& rows = {},
+                    std::optional<at::ScalarType> dtype = {});
+void to_dense_out(const Compressed& a, const at::Tensor& rows, std::optional<at::ScalarType> dtype,
+                  const at::Tensor& out);
+
+// Returns crow, col and values.
+ThreeTensors from_dense(const at::Tensor& x, bool csc, int64_t dense_dim, at::ScalarType index_dtype);
+
+// beta * x + alpha * a
+at::Tensor add(const at::Tensor& x, const c10::Scalar& beta, const Compressed& a, const c10::Scalar& alpha);
+void add_out(const at::Tensor& x, const c10::Scalar& beta, const Compressed& a, const c10::Scalar& alpha,
+             const at::Tensor& out);
+
+// beta * c + alpha * (a @ b), or with b @ a.
+struct Product {
+  const Compressed& a;
+  const at::Tensor& b;
+  bool dense_first = false;
+  const at::Tensor* c = nullptr;
+  c10::Scalar beta = 1, alpha = 1;
+  MmBackend backend = MmBackend::Auto;
+};
+at::Tensor mm(const Product& product);
+void mm_out(const Product& product, const at::Tensor& out);
+
+Reduce parse_reduce(std::string_view name);
+
+// Returns the product and the winning entries, which are empty unless kept.
+std::tuple<at::Tensor, at::Tensor> mm_reduce(const Compressed& a, const at::Tensor& b, Reduce reduce,
+                                             bool keep_winners);
+
+// The values of alpha * (x @ y) + beta * a. With beta = 0, `a` may be a bare pattern.
+at::Tensor sampled_mm(const Compressed& a, const at::Tensor& x, const at::Tensor& y,
+                      const c10::Scalar& alpha = 1, const c10::Scalar& beta = 0);
+
+// The values of `x` at `a`'s stored positions.
+at::Tensor gather(const Compressed& a, const at::Tensor& x);
+
+// The indices that compress `a`'s other dimension, and each new entry's old position.
+ThreeTensors transpose_pattern(const Compressed& a);
+
+// The same matrix as CSC if `a` is CSR, and the other way round.
+Compressed recompress(const Compressed& a);
+
+}  // namespace aten_csr::ops

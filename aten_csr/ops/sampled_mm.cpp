@@ -1,0 +1,47 @@
+#include <ATen/ExpandUtils.h>
+
+#include "aten_csr/ops/checks.h"
+#include "aten_csr/ops/ops.h"
+#include "aten_csr/ops/registration.h"
+
+namespace aten_csr::ops {
+
+at::Tensor sampled_mm(const Compressed& a, const at::Tensor& x, const at::Tensor& y, const c10::Scalar& alpha,
+                      const c10::Scalar& beta) {
+  constexpr const char* op = "sampled_mm";
+  const c10::Device device = common_device(op, {&a.crow, &x, &y});
+  TORCH_CHECK(a.dense_dim == 0, op, ": the sparse operand cannot have dense dimensions");
+  TORCH_CHECK(x.dim() >= 2 && y.dim() >= 2, op, ": expected two matrices, but got shapes ", x.sizes(),
+              " and ", y.sizes());
+  TORCH_CHECK(x.size(-1) == y.size(-2), "mat1 and mat2 shapes cannot be multiplied (", x.size(-2), "x",
+              x.size(-1), " and ", y.size(-2), "x", y.size(-1), ")");
+  TORCH_CHECK(x.size(-2) == a.rows && y.size(-1) == a.cols, op, ": the product is ", x.size(-2), "x",
+              y.size(-1), ", but the sparse operand is ", a.rows, "x", a.cols);
+  check_same_dtype(op, x, y);
+  if (a.values.defined()) check_same_dtype(op, a.values, x);
+  check_product_dtype(op, x.scalar_type());
+
+  const at::DimVector batch =
+      at::infer_size_dimvector(a.batch, at::infer_size_dimvector(leading_sizes(x, 2), leading_sizes(y, 2)));
+  const Dense left = Frame(batch, a.rows, x.size(-1)).read(x),
+              right = Frame(batch, y.size(-2), a.cols).read(y);
+  at::Tensor out = allocate(joined(batch, a.nnz()), x.scalar_type(), device);
+  // CSC stores the transpose, and (x @ y).T is y.T @ x.T.
+  ATEN_CSR_BACKEND(device, sampled_mm)(a.stored(batch), a.csc ? right.transposed() : left,
+                                       a.csc ? left.transposed() : right, alpha, beta, out);
+  return out;
+}
+
+namespace {
+
+at::Tensor sampled_mm_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size, bool csc,
+                         const at::Tensor& x, const at::Tensor& y) {
+  const KernelScope scope;
+  return sampled_mm({"sampled_mm", crow, col, at::Tensor(), size, csc}, x, y);
+}
+
+}  // namespace
+
+ATEN_CSR_KERNEL("sampled_mm", sampled_mm_op)
+
+}  // namespace aten_csr::ops

@@ -1,0 +1,59 @@
+#include <limits>
+
+#include "aten_csr/ops/ops.h"
+#include "aten_csr/ops/registration.h"
+
+namespace aten_csr::ops {
+namespace {
+
+// A dtype of the same width that index_select and gather take, as they do not take every one.
+at::ScalarType bits_dtype(at::ScalarType dtype) {
+  for (const at::ScalarType bits : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+    if (c10::elementSize(bits) == c10::elementSize(dtype)) return bits;
+  }
+  return dtype;
+}
+
+// `a`'s values in the order `positions` [..., nnz], which counts within each matrix.
+at::Tensor reorder_values(const Compressed& a, const at::Tensor& positions) {
+  const at::Tensor values = resolve_bits(a.values).view(bits_dtype(a.dtype()));
+  if (positions.dim() == 1) return values.index_select(-1 - a.dense_dim, positions).view(a.dtype());
+
+  const at::DimVector sizes = joined(joined(a.batch, a.nnz()), a.dense_sizes());
+  const at::DimVector index_sizes = joined(positions.sizes(), at::DimVector(a.dense_dim, 1));
+  const at::Tensor index = positions.to(at::kLong).view(index_sizes).expand(sizes);
+  return values.expand(sizes).gather(a.batch.size(), index).view(a.dtype());
+}
+
+}  // namespace
+
+ThreeTensors transpose_pattern(const Compressed& a) {
+  const Compressed pattern = a.pattern();
+  const Sparse stored = pattern.stored(pattern.batch);
+  TORCH_CHECK(a.col.scalar_type() == at::kLong || stored.rows - 1 <= std::numeric_limits<int32_t>::max(),
+              "transpose: int32 indices cannot number ", stored.rows, " lines; use int64");
+  const auto [crow, col, positions] = ATEN_CSR_BACKEND(a.device(), transpose)(stored);
+  const auto with_batch = [&](const at::Tensor& array) {
+    const at::DimVector sizes = joined(pattern.batch, array.size(-1));
+    return stored.patterns() == stored.batch ? array.view(sizes) : array.expand(sizes).contiguous();
+  };
+  return {with_batch(crow), with_batch(col), with_batch(positions)};
+}
+
+Compressed recompress(const Compressed& a) {
+  const auto [crow, col, positions] = transpose_pattern(a);
+  return {"transpose", crow, col, reorder_values(a, positions), {a.rows, a.cols}, !a.csc, a.dense_dim};
+}
+
+namespace {
+
+ThreeTensors transpose_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size) {
+  const KernelScope scope;
+  return transpose_pattern({"transpose", crow, col, at::Tensor(), size, false});
+}
+
+}  // namespace
+
+ATEN_CSR_KERNEL("transpose", transpose_op)
+
+}  // namespace aten_csr::ops
