@@ -1,0 +1,99 @@
+#include "aten_csr/backend.h"
+#include "aten_csr/cpu/dtypes.h"
+#include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/simd.h"
+#include "aten_csr/cpu/tiles.h"
+
+namespace aten_csr::cpu {
+namespace {
+
+// `first + factor * second` as dense `add` forms it, with the dense operand in either place.
+template <typename T>
+struct Sum {
+  using Acc = Accumulator<T>;
+  Acc factor;
+  bool scales_dense;
+
+  Sum(const c10::Scalar& beta, const c10::Scalar& alpha) : scales_dense(to_accumulator<T>(beta) != Acc(1)) {
+    factor = T(to_accumulator<T>(scales_dense ? beta : alpha));  // Dense `add` rounds it to T on the CPU.
+  }
+
+  T operator()(T dense, T sparse) const {
+    const Acc first = scales_dense ? sparse : dense, second = scales_dense ? dense : sparse;
+    return T(first + factor * second);
+  }
+
+  // An infinite or NaN factor turns the absent entries into NaN.
+  bool keeps_dense_where_absent() const { return !scales_dense && factor * Acc(0) == Acc(0); }
+};
+
+template <typename T>
+constexpr int kMaxVectorBytes = kIsComplex<T> ? kPortableBytes : kAvx2Bytes;
+
+template <typename T>
+void add_zeros(const Sum<T> sum, const T* x, T* out, const Line line) {
+  const T zero = T(Accumulator<T>(0));
+  x += line.x;
+  out += line.out;
+  if (line.x_step == 1 && line.out_step == 1) {
+    for (int64_t i = 0; i < line.count; ++i) out[i] = sum(x[i], zero);
+  } else {
+    for (int64_t i = 0; i < line.count; ++i) out[i * line.out_step] = sum(x[i * line.x_step], zero);
+  }
+}
+
+template <typename T>
+void add_entries(const Sum<T> sum, const CanonicalRows& rows, const Piece& piece, const Dense& x,
+                 const T* from, const Dense& out, T* to) {
+  const Strides x_strides(x), out_strides(out);
+  from += piece.matrix * x_strides.batch;
+  to += piece.matrix * out_strides.batch;
+  if (out.inner == 1) {
+    rows.for_each_entry<T>(piece, [=](int64_t row, int64_t col, const T* value) {
+      to[out_strides.at(0, row, col)] = sum(from[x_strides.at(0, row, col)], *value);
+    });
+  } else {
+    rows.for_each_entry<T>(piece, [=, inner = out.inner](int64_t row, int64_t col, const T* values) {
+      const T* x_cell = from + x_strides.at(0, row, col);
+      T* out_cell = to + out_strides.at(0, row, col);
+      for (int64_t i = 0; i < inner; ++i) {
+        out_cell[i * out_strides.inner] = sum(x_cell[i * x_strides.inner], values[i]);
+      }
+    });
+  }
+}
+
+template <typename T>
+void add_as(Dense x, const Sum<T> sum, const Sparse& a, const CanonicalRows& rows, const Dense& out) {
+  const bool in_place = x.is_same_view(out), entries_only = in_place && sum.keeps_dense_where_absent();
+  if (in_place && !entries_only) {
+    // The background would overwrite what the entries still have to read.
+    x = Dense::contiguous(x.as_tensor().clone(at::MemoryFormat::Contiguous), x.batch, x.rows, x.cols,
+                          x.inner);
+  }
+  T* to = mutable_elements_of<T>(out.data);
+  const T* from = elements_of<T>(x.data);
+  const auto entries = [&](const Piece& piece) {
+    vectorized<kMaxVectorBytes<T>>([&](auto) { add_entries(sum, rows, piece, x, from, out, to); });
+  };
+  if (entries_only) return for_each_piece(a, scatter_cost(a), entries);
+  const auto background = [&](const Line& line) {
+    vectorized<kMaxVectorBytes<T>>([&](auto) { add_zeros(sum, from, to, line); });
+  };
+  prefer_huge_pages(out);
+  write_tiles(a, rows, x, out, background, entries);
+}
+
+}  // namespace
+
+void add(const Dense& x, const c10::Scalar& beta, const Sparse& a, const c10::Scalar& alpha, const Dense& out,
+         Output) {
+  const CanonicalRows rows(a);
+  if (out.numel() == 0) return;
+  dispatch_addable("add", out.data.scalar_type(), [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    add_as(x, Sum<T>(beta, alpha), a, rows, out);
+  });
+}
+
+}  // namespace aten_csr::cpu

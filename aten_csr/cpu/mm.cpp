@@ -1,0 +1,251 @@
+// Cuts a product into blocks of rows and slabs of columns, and writes each with alpha, beta and `c` applied.
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "aten_csr/backend.h"
+#include "aten_csr/cpu/dtypes.h"
+#include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/row_products.h"
+#include "aten_csr/cpu/simd.h"
+#include "aten_csr/cpu/tiles.h"
+#include "aten_csr/cpu/transpose.h"
+
+namespace aten_csr::cpu {
+namespace {
+
+constexpr int64_t kSlabColumns = 512;
+constexpr int64_t kBlockResults = 8192;
+// A longer row is summed in segments of this length, which threads can share.
+constexpr int64_t kBlockEntries = 8192;
+constexpr int64_t kCachedBytes = 1 << 20;
+
+// Whole rows of the product, in the columns [first, first + width).
+struct Block {
+  Piece rows;
+  int64_t first, width;
+};
+
+template <typename T>
+struct Scaling {
+  using Acc = Accumulator<T>;
+  Acc alpha, beta;
+
+  void write(const Acc* sums, int64_t sums_step, const T* c, int64_t c_step, T* out, int64_t out_step,
+             int64_t count) const {
+    const Acc a = alpha, b = beta;
+    const bool contiguous = kIsReal<T> && sums_step == 1 && out_step == 1;
+    if (c == nullptr && contiguous) {
+      for (int64_t i = 0; i < count; ++i) out[i] = T(scaled(a, sums[i]));
+    } else if (c == nullptr) {
+      for (int64_t i = 0; i < count; ++i) out[i * out_step] = T(scaled(a, sums[i * sums_step]));
+    } else if (contiguous && c_step == 1) {
+      for (int64_t i = 0; i < count; ++i) out[i] = T(scaled(a, sums[i]) + scaled(b, Acc(c[i])));
+    } else {
+      for (int64_t i = 0; i < count; ++i) {
+        out[i * out_step] = T(scaled(a, sums[i * sums_step]) + scaled(b, Acc(c[i * c_step])));
+      }
+    }
+  }
+};
+
+// Writes `sums`, contiguous [rows, width], to the block's place in `out`.
+template <typename T>
+void write_block(const Block& block, const Accumulator<T>* sums, const Scaling<T>& scaling, const Dense* c,
+                 const Dense& out, T* out_data) {
+  const Piece& piece = block.rows;
+  const int64_t rows = piece.row_end - piece.row_begin;
+  const Strides to(out), from(c != nullptr ? *c : out);
+  T* corner = out_data + to.at(piece.matrix, piece.row_begin, block.first);
+  const T* c_corner =
+      c != nullptr ? elements_of<T>(c->data) + from.at(piece.matrix, piece.row_begin, block.first) : nullptr;
+  const bool down = block.width == 1 || (rows > 1 && to.row < to.col);
+  const int64_t lines = down ? block.width : rows;
+  for (int64_t line = 0; line < lines; ++line) {
+    scaling.write(sums + line * (down ? 1 : block.width), down ? block.width : 1,
+                  c != nullptr ? c_corner + line * (down ? from.col : from.row) : nullptr,
+                  down ? from.row : from.col, corner + line * (down ? to.col : to.row),
+                  down ? to.row : to.col, down ? rows : block.width);
+  }
+}
+
+// The steps that depend on the dtype, so that the rest is compiled once.
+struct Arithmetic {
+  int64_t accumulator_bytes;
+  bool sums_are_final;  // They need no rounding or scaling.
+  c10::function_ref<void(void* sums, const void* more, int64_t count)> add;
+  c10::function_ref<void(const Block& block, void* sums)> finish;
+};
+
+class Product {
+ public:
+  Product(const Sparse& a, bool checked, const Dense& b, const MmOptions& options, const Dense& out,
+          const Arithmetic& arithmetic)
+      : a_(a),
+        b_(b),
+        out_(out),
+        options_(options),
+        arithmetic_(arithmetic),
+        checked_(checked),
+        extreme_(options.reduce == Reduce::Amax || options.reduce == Reduce::Amin),
+        element_bytes_(out.data.element_size()),
+        out_data_(mutable_elements_of<char>(out.data)) {}
+
+  void run() {
+    const int64_t width = std::min(out_.cols, kSlabColumns);
+    const int64_t entry_cost = 2 + width * arithmetic_.accumulator_bytes / (extreme_ ? 16 : 64);
+    for_each_row_range(a_, entry_cost, ceil_div(out_.cols, width), [&](const Piece& rows, int64_t slab) {
+      run_rows({rows, slab * width, std::min(width, out_.cols - slab * width)});
+    });
+    if (!long_rows_.empty()) run_long_rows();
+  }
+
+ private:
+  RowProducts prepare(const Block& block, void* results, int64_t results_stride) const {
+    const Piece& piece = block.rows;
+    // Just before their use, so that the indices come from memory once.
+    if (!checked_) check_columns(a_, piece.matrix, piece.entry_begin, piece.entry_end);
+    return {out_.data.scalar_type(),
+            piece,
+            crow_of(a_, piece.matrix),
+            col_of(a_, piece.matrix),
+            elements_of<char>(a_.values) + piece.matrix * a_.values_stride * element_bytes_,
+            a_.nnz,
+            a_.nnz == 0 ? nullptr
+                        : elements_of<char>(b_.data) +
+                              (piece.matrix * b_.batch_stride + block.first) * element_bytes_,
+            b_.row_stride,
+            block.width,
+            b_.rows * block.width * element_bytes_ > kCachedBytes,
+            results,
+            results_stride};
+  }
+
+  void run_rows(const Block& range) {
+    const Piece& all = range.rows;
+    const IndexArray crow = crow_of(a_, all.matrix);
+    const int64_t most_rows = std::min(kBlockResults / range.width, all.row_end - all.row_begin);
+    const bool direct = arithmetic_.sums_are_final && out_.has_contiguous_rows() && !extreme_;
+    const int64_t results = most_rows * range.width;
+    const std::unique_ptr<char[]> sums(direct ? nullptr : new char[results * arithmetic_.accumulator_bytes]);
+    const std::unique_ptr<int64_t[]> winners(extreme_ && options_.winners.defined() ? new int64_t[results]
+                                                                                    : nullptr);
+
+    for (int64_t row = all.row_begin, rows = 0; row < all.row_end; row += rows) {
+      rows = std::min(most_rows, all.row_end - row);
+      while (rows > 1 && crow[row + rows] - crow[row] > kBlockEntries) rows /= 2;
+      const Block block{{all.matrix, row, row + rows, crow[row], crow[row + rows]}, range.first, range.width};
+      if (extreme_) {
+        find_row_extremes(prepare(block, sums.get(), block.width), options_.reduce, a_.nnz, winners.get());
+        if (winners) write_winners(block, winners.get());
+        arithmetic_.finish(block, sums.get());
+      } else if (crow[row + rows] - crow[row] > kBlockEntries) {
+        const std::lock_guard<std::mutex> lock(long_rows_mutex_);
+        long_rows_.push_back(block);
+      } else if (direct) {
+        char* corner = out_data_ + Strides(out_).at(all.matrix, row, block.first) * element_bytes_;
+        sum_rows(prepare(block, corner, out_.row_stride));
+      } else {
+        sum_rows(prepare(block, sums.get(), block.width));
+        arithmetic_.finish(block, sums.get());
+      }
+    }
+  }
+
+  void run_long_rows() {
+    std::vector<Block> segments;
+    std::vector<int64_t> first_segments;
+    for (const Block& row : long_rows_) {
+      first_segments.push_back(segments.size());
+      for (int64_t entry = row.rows.entry_begin; entry < row.rows.entry_end; entry += kBlockEntries) {
+        segments.push_back(row);
+        segments.back().rows.entry_begin = entry;
+        segments.back().rows.entry_end = row.rows.clip_end(entry + kBlockEntries);
+      }
+    }
+    const int64_t count = segments.size();
+    first_segments.push_back(count);
+    const int64_t bytes = std::min(out_.cols, kSlabColumns) * arithmetic_.accumulator_bytes;
+    const at::Tensor workspace = allocate({count, bytes}, at::kByte);
+    char* partial = mutable_elements_of<char>(workspace);
+    for_each_task(count, 1, [&](int64_t i) { sum_rows(prepare(segments[i], partial + i * bytes, 0)); });
+    for_each_task(long_rows_.size(), /*grain=*/16, [&](int64_t row) {
+      char* sums = partial + first_segments[row] * bytes;
+      for (int64_t i = first_segments[row] + 1; i < first_segments[row + 1]; ++i) {
+        arithmetic_.add(sums, partial + i * bytes, long_rows_[row].width);
+      }
+      arithmetic_.finish(long_rows_[row], sums);
+    });
+  }
+
+  void write_winners(const Block& block, const int64_t* winners) const {
+    const auto write = [&](auto* to) {
+      for (int64_t row = block.rows.row_begin; row < block.rows.row_end; ++row, winners += block.width) {
+        std::copy_n(winners, block.width,
+                    to + (block.rows.matrix * out_.rows + row) * out_.cols + block.first);
+      }
+    };
+    const at::Tensor& to = options_.winners;
+    to.scalar_type() == at::kLong ? write(mutable_elements_of<int64_t>(to))
+                                  : write(mutable_elements_of<int32_t>(to));
+  }
+
+  const Sparse& a_;
+  const Dense &b_, &out_;
+  const MmOptions& options_;
+  const Arithmetic& arithmetic_;
+  const bool checked_, extreme_;
+  const int64_t element_bytes_;
+  char* const out_data_;
+  std::mutex long_rows_mutex_;
+  std::vector<Block> long_rows_;
+};
+
+template <typename Acc>
+void divide_by_row_lengths(const Sparse& a, const Block& block, Acc* sums) {
+  const IndexArray crow = crow_of(a, block.rows.matrix);
+  for (int64_t row = block.rows.row_begin; row < block.rows.row_end; ++row, sums += block.width) {
+    const auto length = static_cast<typename c10::scalar_value_type<Acc>::type>(
+        std::max<int64_t>(crow[row + 1] - crow[row], 1));
+    for (int64_t i = 0; i < block.width; ++i) sums[i] /= length;
+  }
+}
+
+template <typename T>
+void multiply(const Sparse& a, bool checked, const Dense& b, const MmOptions& options, const Dense& out) {
+  using Acc = Accumulator<T>;
+  const Scaling<T> scaling{to_accumulator<T>(options.alpha), to_accumulator<T>(options.beta)};
+  const Dense* c = options.c ? &*options.c : nullptr;
+  const bool mean = options.reduce == Reduce::Mean;
+  T* out_data = mutable_elements_of<T>(out.data);
+  const auto add = [](void* sums, const void* more, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) static_cast<Acc*>(sums)[i] += static_cast<const Acc*>(more)[i];
+  };
+  const auto finish = [&](const Block& block, void* sums) {
+    vectorized<kIsReal<T> ? kAvx2Bytes : kPortableBytes>([&](auto) {
+      if constexpr (!std::is_integral_v<T>) {
+        if (mean) divide_by_row_lengths(a, block, static_cast<Acc*>(sums));
+      }
+      write_block(block, static_cast<const Acc*>(sums), scaling, c, out, out_data);
+    });
+  };
+  const bool sums_are_final = std::is_same_v<T, Acc> && scaling.alpha == Acc(1) && c == nullptr && !mean;
+  const Arithmetic arithmetic{sizeof(Acc), sums_are_final, add, finish};
+  Product(a, checked, b, options, out, arithmetic).run();
+}
+
+}  // namespace
+
+void mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out, Output output) {
+  const bool check_first = output == Output::Visible || options.transposed || out.numel() == 0;
+  check_first ? check_indices(a) : check_crow(a);
+  if (out.numel() == 0) return;
+  prefer_huge_pages(out);
+  const Sparse left = options.transposed ? transposed(a) : a;
+  const Dense right = with_contiguous_rows(b);
+  dispatch_number("mm", out.data.scalar_type(), [&](auto tag) {
+    multiply<typename decltype(tag)::type>(left, check_first, right, options, out);
+  });
+}
+
+}  // namespace aten_csr::cpu

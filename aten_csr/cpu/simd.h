@@ -1,0 +1,128 @@
+// Vector instructions chosen at run time, so that one binary suits every processor.
+#pragma once
+
+#include <ATen/Version.h>
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define ATEN_CSR_AVX2 __attribute__((target("avx2,fma,f16c,bmi,popcnt")))
+#define ATEN_CSR_AVX512 __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,avx2,fma,f16c,bmi,popcnt")))
+#endif
+
+namespace aten_csr::cpu {
+
+constexpr int kPortableBytes = 16, kAvx2Bytes = 32, kAvx512Bytes = 64;
+
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
+
+// Follows PyTorch's choice, which the environment variable ATEN_CPU_CAPABILITY can lower.
+inline int register_bytes() {
+  static const int bytes = [] {
+    const std::string name = at::get_cpu_capability();
+    return name == "AVX512" ? kAvx512Bytes : name == "AVX2" ? kAvx2Bytes : kPortableBytes;
+  }();
+  return bytes;
+}
+
+// `flatten` inlines all that the kernel calls, and so compiles it for the wrapper's instruction set.
+template <typename Kernel>
+__attribute__((flatten, noinline)) auto run_portable(const Kernel& kernel) {
+  return kernel(Constant<kPortableBytes>{});
+}
+
+#if defined(__x86_64__)
+template <typename Kernel>
+ATEN_CSR_AVX2 __attribute__((flatten, noinline)) auto run_avx2(const Kernel& kernel) {
+  return kernel(Constant<kAvx2Bytes>{});
+}
+
+template <typename Kernel>
+ATEN_CSR_AVX512 __attribute__((flatten, noinline)) auto run_avx512(const Kernel& kernel) {
+  return kernel(Constant<kAvx512Bytes>{});
+}
+#endif
+
+// Calls `kernel(Constant<register bytes>)`. A loop that waits for memory saves build time with a lower limit.
+template <int MaxBytes = kAvx512Bytes, typename Kernel>
+auto vectorized(const Kernel& kernel) {
+#if defined(__x86_64__)
+  if constexpr (MaxBytes >= kAvx512Bytes) {
+    if (register_bytes() >= kAvx512Bytes) return run_avx512(kernel);
+  }
+  if constexpr (MaxBytes >= kAvx2Bytes) {
+    if (register_bytes() >= kAvx2Bytes) return run_avx2(kernel);
+  }
+#endif
+  return run_portable(kernel);
+}
+
+template <typename T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+template <typename T>
+struct VectorOf<T, 1> {
+  using type = T;
+};
+// Pass these by reference: how they travel by value depends on the instruction set.
+template <typename T, int Lanes>
+using Vector = typename VectorOf<T, Lanes>::type;
+
+#if defined(__x86_64__)
+ATEN_CSR_AVX2 inline void widen(Vector<float, 1>& to, const c10::Half* from) {
+  to = _cvtsh_ss(from->x);
+}
+ATEN_CSR_AVX2 inline void widen(Vector<float, 4>& to, const c10::Half* from) {
+  to = _mm_cvtph_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+}
+ATEN_CSR_AVX2 inline void widen(Vector<float, 8>& to, const c10::Half* from) {
+  to = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+ATEN_CSR_AVX512 inline void widen(Vector<float, 16>& to, const c10::Half* from) {
+  to = _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+ATEN_CSR_AVX2 inline void widen(Vector<float, 1>& to, const c10::BFloat16* from) {
+  to = *from;
+}
+ATEN_CSR_AVX2 inline void widen(Vector<float, 4>& to, const c10::BFloat16* from) {
+  const __m128i bits = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  to = _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), bits));
+}
+ATEN_CSR_AVX2 inline void widen(Vector<float, 8>& to, const c10::BFloat16* from) {
+  const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  to = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+ATEN_CSR_AVX512 inline void widen(Vector<float, 16>& to, const c10::BFloat16* from) {
+  const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  to = _mm512_castsi512_ps(_mm512_maskz_slli_epi32(0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, bits), 16));
+}
+#endif
+
+// Reads as many elements as `to` has lanes, from any alignment; half types become floats.
+template <int RegisterBytes, typename V, typename T>
+void load(V& to, const T* from) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    std::memcpy(&to, from, sizeof(V));
+  } else if constexpr (RegisterBytes >= kAvx2Bytes && sizeof(V) != 2 * sizeof(float)) {
+    widen(to, from);
+  } else {
+    float lanes[sizeof(V) / sizeof(float)];
+    for (float& lane : lanes) lane = *from++;
+    std::memcpy(&to, lanes, sizeof(V));
+  }
+}
+
+// Safe for any offset, even one made from an index that has not been checked yet.
+inline void prefetch(const void* base, uint64_t byte_offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + byte_offset));
+}
+
+}  // namespace aten_csr::cpu
