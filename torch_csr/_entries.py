@@ -1,0 +1,43 @@
+"""Index arithmetic on stored entries, in memory proportional to their number and without a host sync."""
+
+import torch
+from torch import Tensor
+
+from . import _native  # noqa: F401
+
+
+def entry_rows(crow: Tensor, nnz: int) -> Tensor:
+    """The row of each entry: int64, [..., nnz]."""
+    entries = torch.arange(nnz, dtype=crow.dtype, device=crow.device).expand(*crow.shape[:-1], nnz)
+    return torch.searchsorted(crow[..., 1:].contiguous(), entries.contiguous(), right=True)
+
+
+def coordinates(crow: Tensor, col: Tensor, csc: bool) -> tuple[Tensor, Tensor]:
+    """The row and the column of each entry: int64, [..., nnz]."""
+    compressed, plain = entry_rows(crow, col.shape[-1]), col.long()
+    return (plain, compressed) if csc else (compressed, plain)
+
+
+def take(source: Tensor, index: Tensor, dim: int) -> Tensor:
+    """`source.gather(dim, index)` for a negative `dim`, with the other dimensions broadcast."""
+    source, index = source.movedim(dim, -1), index.movedim(dim, -1)
+    others = torch.broadcast_shapes(source.shape[:-1], index.shape[:-1])
+    return source.expand(*others, -1).gather(-1, index.long().expand(*others, -1)).movedim(-1, dim)
+
+
+def reorder(values: Tensor, order: Tensor, dense_dim: int = 0) -> Tensor:
+    """The entries of `values` in the order that `aten_csr::transpose` returned."""
+    if order.dim() == 1:
+        return values.index_select(-1 - dense_dim, order)
+    return take(values, order.reshape(*order.shape, *[1] * dense_dim), -1 - dense_dim)
+
+
+def segment_sum(index: Tensor, source: Tensor, segments: int) -> Tensor:
+    """Adds row `i` of `source` [..., n, F] to row `index[..., i]` of zeros [..., segments, F].
+
+    It is a sparse product, because the atomics of `index_add` give other bits on each run.
+    """
+    count = index.shape[-1]
+    one_each = torch.arange(count + 1, device=index.device).expand(*index.shape[:-1], -1)
+    with torch._C._DisableAutocast():
+        return torch.ops.aten_csr.mm(one_each, index.long(), source.new_ones(count), (segments, count), True, source)

@@ -1,0 +1,127 @@
+"""What the sparse layers share: a pattern in buffers, trainable values, and a checkpoint format."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._matrix import CSRMatrix
+from ._parts import Operand
+from ._pattern import Pattern, may_cache
+
+FORMAT_VERSION = 1
+
+
+class PatternLayer(nn.Module):
+    """Owns copies of a matrix's arrays. Loading a checkpoint may change the pattern, but not the shape."""
+
+    crow_indices: Tensor
+    col_indices: Tensor
+
+    def __init__(self, matrix: CSRMatrix) -> None:
+        super().__init__()
+        if not (matrix.dtype.is_floating_point or matrix.dtype.is_complex):
+            raise TypeError(f"{type(self).__name__}: weights must be floating-point or complex, not {matrix.dtype}")
+        self.out_features, self.in_features = matrix.shape
+        self.values = nn.Parameter(own_copy(matrix.values()))
+        self.register_buffer("crow_indices", own_copy(matrix.crow_indices()))
+        self.register_buffer("col_indices", own_copy(matrix.col_indices()))
+        # Tensors, because safetensors drops a state_dict's metadata.
+        self.register_buffer("weight_shape", torch.tensor(matrix.shape, device=matrix.device))
+        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION, device=matrix.device))
+        self._renew_pattern()
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, nnz={len(self.col_indices)}"
+
+    def _renew_pattern(self) -> None:
+        self._pattern = Pattern(self.crow_indices, self.col_indices, (self.out_features, self.in_features))
+
+    def _current_pattern(self) -> Pattern:
+        """`functional_call` and others swap the buffers without notice."""
+        pattern, crow, col = self._pattern, self.crow_indices, self.col_indices
+        if pattern.crow is not crow or pattern.col is not col:
+            pattern = Pattern(crow, col, (self.out_features, self.in_features))
+            if may_cache(col):
+                self._pattern = pattern
+        return pattern
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._current_pattern()  # Lets go of the indices on the old device.
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        state = {name: state_dict[prefix + name] for name in self.state_dict() if prefix + name in state_dict}
+        try:
+            self._check_state(state)
+        except (RuntimeError, TypeError, ValueError) as error:
+            # An error that is only collected would let the loading go on into the submodules.
+            place = f" {prefix.rstrip('.')!r}" if prefix else ""
+            raise RuntimeError(f"the checkpoint does not fit {type(self).__name__}{place}: {error}") from None
+        self._make_room(state)
+        # The buffers now hold the checkpoint's pattern, so copying it in leaves the cached transpose valid.
+        counted = tuple(each for each in (self.crow_indices, self.col_indices) if not each.is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(counted):
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        self._current_pattern()
+
+    def _check_state(self, state: dict[str, Any]) -> None:
+        """Raises unless all of `state`, this layer's part of a checkpoint, can be loaded."""
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or value.layout != torch.strided:
+                raise TypeError(f"{name} is not a dense tensor")
+            if value.is_meta and not self.values.is_meta:
+                raise ValueError(f"{name} is a meta tensor, without data")
+        if "format_version" in state and not _holds(state["format_version"], FORMAT_VERSION):
+            found = state["format_version"].tolist()
+            raise ValueError(f"it has format {found}, but this release of torch_csr reads format {FORMAT_VERSION}")
+        size = [self.out_features, self.in_features]
+        if "weight_shape" in state and not _holds(state["weight_shape"], size):
+            raise ValueError(f"its weight has shape {state['weight_shape'].tolist()}, but the layer's has {size}")
+
+        nnz = len(self.col_indices)
+        if "crow_indices" in state or "col_indices" in state:
+            needed = ("crow_indices", "col_indices", "values", "weight_shape", "format_version")
+            if missing := [name for name in needed if name not in state]:
+                raise ValueError(f"it has a pattern but no {', '.join(missing)}")
+            nnz = CSRMatrix.from_parts(state["crow_indices"], state["col_indices"], state["values"], size).nnz
+        for name, parameter in self.named_parameters():
+            shape = (nnz,) if name == "values" else tuple(parameter.shape)
+            if name in state and state[name].shape != shape:
+                raise ValueError(f"{name} has shape {tuple(state[name].shape)} instead of {shape}")
+
+    def _make_room(self, state: dict[str, Tensor]) -> None:
+        """Takes over a checked `state`'s pattern, so that PyTorch's own loading finds every size as it expects."""
+        if "col_indices" not in state:
+            return
+        names = ("crow_indices", "col_indices")
+        if all(_same(getattr(self, name), state[name]) for name in names):
+            return
+        for name in names:
+            setattr(self, name, own_copy(state[name].to(self.values.device)))
+        # The Parameter stays the same object, which an optimizer may already hold.
+        self.values.grad = None
+        if self.values.shape != state["values"].shape:
+            resized = self.values.new_empty(state["values"].shape)
+            # Only a change of dtype makes autograd forget the old shape.
+            self.values.data = resized.new_empty(0, dtype=torch.float32 if resized.itemsize != 4 else torch.float64)
+            self.values.data = resized
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def as_weight(layer: str, name: str, operand: Operand) -> CSRMatrix:
+    if len(getattr(operand, "shape", (0, 0))) != 2:
+        raise ValueError(f"{layer}: {name} must be one matrix, but has shape {tuple(operand.shape)}")
+    return CSRMatrix(operand)
+
+
+def _holds(tensor: Tensor, expected: object) -> bool:
+    return tensor.is_meta or tensor.tolist() == expected
+
+
+def _same(own: Tensor, other: Tensor) -> bool:
+    return not own.is_meta and own.dtype == other.dtype and torch.equal(own, other.to(own.device))

@@ -1,0 +1,115 @@
+"""`x @ (base + sparse).T + bias`, the function behind the layers, by sparse or dense kernels as the sizes suggest."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ._autocast import lowered
+from ._functional import call_product
+from ._pattern import Pattern
+from ._products import Addmm, Mm
+from ._rule import is_transformed
+
+ops = torch.ops.aten_csr
+
+# The cost model's unit is the time a sparse kernel spends on one entry for one token.
+# Writing the dense weight or its gradient, for each element:
+DENSIFY_COST = 5.0
+# The dense path's further calls:
+LAUNCH_COST = {"cuda": 8e7, "cpu": 1e6}
+# A dense product, for each element and token. It is the density above which dense kernels win on many tokens.
+DENSE_COST = {"cuda half": 0.005, "cuda": 0.08, "cpu": 0.15}
+# The dense weight gradient is computed in this many blocks of rows, so that it is never held whole.
+GRADIENT_BLOCKS = 2
+
+
+def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bias: Tensor | None) -> Tensor:
+    rows, cols = pattern.size
+    if x.dim() == 0 or x.shape[-1] != cols:
+        raise RuntimeError(f"expected an input of shape [..., {cols}], but got {tuple(x.shape)}")
+    # With a base, the dense product is paid for on either path.
+    if _dense_is_faster(x, pattern.col.shape[0], pattern.size, with_product=base is None) and not is_transformed():
+        tensors: Any = (x, values, base, bias)
+        if torch.is_autocast_enabled(x.device.type):
+            tensors = [lowered(tensor, x.device.type) for tensor in tensors]
+        return _Densified.apply(*tensors, pattern.crow, pattern.col, pattern.size)
+
+    addend = bias if base is None else F.linear(x, base, bias)
+    transposed = pattern.known_transpose() if x.requires_grad and torch.is_grad_enabled() else ()
+    product = (pattern.crow, pattern.col, values, (cols, rows), True, x, True)
+    if addend is None:
+        return call_product(Mm, (*product, "auto"), transposed)
+    return call_product(Addmm, (addend, *product, 1, 1, "auto"), transposed)
+
+
+def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], with_product: bool) -> bool:
+    elements, work = size[0] * size[1], x.numel()
+    # An exported program must take one path for any number of tokens.
+    if (torch.compiler.is_exporting() and _is_symbolic(work)) or elements == 0:
+        return False
+    device = "cuda" if x.is_cuda else "cpu"
+    saving = nnz - elements * DENSE_COST[_precision(x, device)] if with_product else nnz
+    return saving > 0 and work > math.floor((elements * DENSIFY_COST + LAUNCH_COST[device]) / saving * size[1])
+
+
+def _is_symbolic(number: int) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(number)
+
+
+def _precision(x: Tensor, device: str) -> str:
+    if device == "cpu" or x.dtype == torch.float64:
+        return device
+    if x.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled("cuda"):
+        return "cuda half"
+    return "cuda"
+
+
+def _dense_weight(values: Tensor, base: Tensor | None, crow: Tensor, col: Tensor, size: tuple[int, int]) -> Tensor:
+    return ops.to_dense(crow, col, values, size) if base is None else ops.add(base, crow, col, values, size)
+
+
+class _Densified(torch.autograd.Function):
+    """The dense weight lives only during a product: the backward pass makes it again instead of keeping it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, values: Tensor, base: Any, bias: Any, crow: Tensor, col: Tensor, size: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x, values, base, crow, col)
+        ctx.size = size
+        return F.linear(x, _dense_weight(values, base, crow, col, size), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, values, base, crow, col = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        tokens, grads = x.reshape(-1, x.shape[-1]).conj(), grad.reshape(-1, grad.shape[-1]).contiguous()
+        of_values = _gradient_of_values(grads, tokens, crow, col, ctx.size) if needs[1] else None
+        of_x = (grads @ _dense_weight(values, base, crow, col, ctx.size).conj()).view(x.shape) if needs[0] else None
+        of_base = grads.T @ tokens if needs[2] else None
+        of_bias = grads.sum(0) if needs[3] else None
+        return of_x, of_values, of_base, of_bias, None, None, None
+
+
+def _gradient_of_values(grads: Tensor, tokens: Tensor, crow: Tensor, col: Tensor, size: tuple[int, int]) -> Tensor:
+    """`grads.T @ tokens` at the stored positions."""
+    (rows, cols), nnz = size, col.shape[0]
+    if not _dense_is_faster(tokens, nnz, size, with_product=True):
+        return ops.sampled_mm(crow, col, size, False, grads.T, tokens)
+    entries, step = torch.arange(nnz, device=col.device), -(-rows // GRADIENT_BLOCKS)
+
+    def from_block(start: int) -> Tensor:
+        # Where a block's entries begin is known only on the device, so its first and last rows take in all others.
+        stop = min(start + step, rows)
+        stretched = torch.cat([crow[:1], crow[start + 1 : stop], crow[-1:]])
+        return ops._gather(stretched, col, (stop - start, cols), False, 0, grads[:, start:stop].T @ tokens)
+
+    result = from_block(0)
+    for start in range(step, rows, step):
+        result = torch.where(entries >= crow[start], from_block(start), result)
+    return result

@@ -1,0 +1,335 @@
+"""CSRMatrix: a CSR matrix made of plain tensors, which torch.compile, torch.func and optimizers can handle."""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from . import _functional
+from ._entries import entry_rows, reorder
+from ._parts import Operand, Parts, describe, is_sparse, to_torch, unpack
+from ._pattern import Pattern
+
+FORMAT_VERSION = 1
+
+
+class CSRMatrix:
+    """An immutable CSR pattern with dense `values`: [nnz], or [..., nnz] for a batch on one pattern.
+
+    It shares the arrays of `a`, a 2-D torch CSR tensor; a CSC tensor is converted. `check` validates the indices,
+    which waits for the device once.
+    """
+
+    __module__ = "torch_csr"  # Pickles hold the public name.
+    __iter__ = None
+    __array_ufunc__ = None
+
+    _pattern: Pattern
+    _values: Tensor
+
+    def __init__(self, a: Operand, *, check: bool = True) -> None:
+        if isinstance(a, CSRMatrix):
+            self._pattern, self._values = a._pattern, a._values
+        else:
+            parts = unpack(a)
+            if a.dim() != 2:
+                raise ValueError(
+                    f"CSRMatrix: expected one matrix without batch or dense dimensions, but got {tuple(a.shape)}. "
+                    "For a batch on one pattern, give with_values a tensor of shape [..., nnz]"
+                )
+            if parts.csc:
+                if check:
+                    _validate(a)
+                parts, check = _functional.recompress(parts), False
+            # torch.compile refuses views of a sparse tensor.
+            self._pattern, self._values = Pattern(parts.crow.detach(), parts.col.detach(), parts.size), parts.values
+        if check:
+            _validate(self)
+
+    @staticmethod
+    def from_parts(
+        crow: Tensor, col: Tensor, values: Tensor, shape: Sequence[int], *, check: bool = True
+    ) -> "CSRMatrix":
+        """The matrix with these arrays. `shape` is (rows, columns), with or without the batch sizes of `values`."""
+        pattern = _pattern_from(crow, col, shape)
+        matrix = _assemble(pattern, _checked_values(pattern, values))
+        if len(shape) > 2 and tuple(shape[:-2]) != tuple(values.shape[:-1]):
+            raise ValueError(f"CSRMatrix: values of shape {tuple(values.shape)} do not fit the shape {tuple(shape)}")
+        if check:
+            _validate(matrix)
+        return matrix
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def crow_indices(self) -> Tensor:
+        return self._pattern.crow
+
+    def col_indices(self) -> Tensor:
+        return self._pattern.col
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self._values.shape[:-1], *self._pattern.size))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries in the pattern."""
+        return self._pattern.col.shape[0]
+
+    @property
+    def T(self) -> "CSRMatrix":
+        """The transpose of each matrix. Its pattern is computed once; its values are a reordered copy."""
+        pattern, order = self._pattern.transposed()
+        return _assemble(pattern, reorder(self._values, order))
+
+    def with_values(self, v: Tensor) -> "CSRMatrix":
+        """The same pattern, and its cached transpose, with the values `v` [..., nnz]."""
+        return _assemble(self._pattern, _checked_values(self._pattern, v))
+
+    def prepare(self) -> "CSRMatrix":
+        """Computes the transpose now, for compiled code and CUDA graphs, which cannot keep it. Returns `self`."""
+        if not torch.compiler.is_compiling():
+            with torch.inference_mode(False):
+                self._pattern.known_transpose()
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> "CSRMatrix":
+        """As `Tensor.to`. A dtype applies to the values alone."""
+        values, pattern = self._values.to(*args, **kwargs), self._pattern
+        if values.device != pattern.col.device or kwargs.get("copy"):
+            options = {"device": values.device, "non_blocking": kwargs.get("non_blocking", False), "copy": True}
+            pattern = Pattern(pattern.crow.to(**options), pattern.col.to(**options), pattern.size)
+        return _assemble(pattern, values)
+
+    def to_dense(self) -> Tensor:
+        return _functional.to_dense(self)
+
+    def to_torch(self) -> Tensor:
+        """A torch CSR tensor, through which gradients reach the values."""
+        return to_torch(self._as_parts())
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return _functional.mm(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return _functional.mm(other, self)
+
+    def __add__(self, other: Operand) -> Any:
+        return _sum(self, other, 1)
+
+    def __radd__(self, other: Operand) -> Any:
+        return _sum(other, self, 1)
+
+    def __sub__(self, other: Operand) -> Any:
+        return _sum(self, other, -1)
+
+    def __rsub__(self, other: Operand) -> Any:
+        return _sum(other, self, -1)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Without this, Python would turn `x += m` into `x = x + m`."""
+        if func not in _TENSOR_OPERATORS or kwargs or len(args) != 2:
+            return NotImplemented
+        return _TENSOR_OPERATORS[func](*args)
+
+    def __getitem__(self, rows: Tensor | slice | int | Sequence[int]) -> "CSRMatrix":
+        """The chosen rows of each matrix: by numbers, a slice or a mask. One number gives a matrix of one row."""
+        from . import select_rows
+
+        return select_rows(self, _row_numbers(rows, self._pattern.size[0], self.device))
+
+    def __repr__(self) -> str:
+        values, col = self._values, self._pattern.col
+        if not isinstance(values, Tensor) or not isinstance(col, Tensor):  # A pytree may hold any leaves.
+            return f"CSRMatrix(shape={self._pattern.size}, values={values!r})"
+        density = self.nnz / max(self._pattern.size[0] * self._pattern.size[1], 1)
+        return (
+            f"CSRMatrix(shape={tuple(self.shape)}, nnz={self.nnz}, density={float(density) * 100:.3g}%, "
+            f"dtype={self.dtype}, index_dtype={col.dtype}, device='{self.device}'"
+            f"{', requires_grad=True' if values.requires_grad else ''})"
+        )
+
+    def __copy__(self) -> "CSRMatrix":
+        return _assemble(self._pattern, self._values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CSRMatrix":
+        return _assemble(copy.deepcopy(self._pattern, memo), copy.deepcopy(self._values, memo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "crow_indices": self._pattern.crow,
+            "col_indices": self._pattern.col,
+            "values": self._values,
+            "shape": self._pattern.size,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format_version") != FORMAT_VERSION:
+            raise ValueError(
+                f"this CSRMatrix was saved in format {state.get('format_version')}, "
+                f"but this release of torch_csr reads format {FORMAT_VERSION}"
+            )
+        self._pattern = _pattern_from(state["crow_indices"], state["col_indices"], state["shape"])
+        self._values = _checked_values(self._pattern, state["values"])
+        # torch.load's legacy format fills the tensors after it has built the objects.
+        if not hasattr(self._pattern.crow.untyped_storage(), "_torch_load_uninitialized"):
+            _validate(self)
+
+    # The names by which pytree paths reach the indices.
+    _crow = property(crow_indices)
+    _col = property(col_indices)
+
+    def _as_parts(self) -> Parts:
+        pattern = self._pattern
+        return Parts(pattern.crow, pattern.col, self._values, pattern.size)
+
+    def _from_result(self, parts: Parts) -> "CSRMatrix":
+        pattern = self._pattern
+        if parts.crow is not pattern.crow or parts.col is not pattern.col or parts.size != pattern.size:
+            pattern = Pattern(parts.crow, parts.col, parts.size)
+        return _assemble(pattern, parts.values)
+
+
+def _assemble(pattern: Pattern, values: Tensor) -> CSRMatrix:
+    matrix = object.__new__(CSRMatrix)
+    matrix._pattern, matrix._values = pattern, values
+    return matrix
+
+
+def _validate(a: Operand) -> None:
+    from . import validate
+
+    # While tracing there is nothing to look at; the kernels check each index that they use.
+    if not torch.compiler.is_compiling() and a.device.type != "meta":
+        validate(a)
+
+
+def _pattern_from(crow: Tensor, col: Tensor, shape: Sequence[int]) -> Pattern:
+    for name, indices in (("crow", crow), ("col", col)):
+        if not isinstance(indices, Tensor) or indices.layout != torch.strided:
+            raise TypeError(f"CSRMatrix: {name} must be a dense tensor, but got {describe(indices)}")
+        if indices.dim() != 1:
+            raise ValueError(f"CSRMatrix: {name} must have one dimension, but has shape {tuple(indices.shape)}")
+    if crow.dtype not in (torch.int32, torch.int64) or col.dtype != crow.dtype:
+        raise TypeError(f"CSRMatrix: crow and col must both be int32 or int64, but are {crow.dtype} and {col.dtype}")
+    _require_one_device(crow, col)
+    if len(shape) < 2 or shape[-2] < 0 or shape[-1] < 0:
+        raise ValueError(f"CSRMatrix: shape must end in two sizes that are not negative, but is {tuple(shape)}")
+    rows, cols = (size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in shape[-2:])
+    if crow.shape[0] != rows + 1:
+        raise ValueError(f"CSRMatrix: crow must have {rows + 1} elements for {rows} rows, but has {crow.shape[0]}")
+    return Pattern(crow, col, (rows, cols))
+
+
+def _checked_values(pattern: Pattern, values: Tensor) -> Tensor:
+    if not isinstance(values, Tensor) or values.layout != torch.strided:
+        raise TypeError(f"CSRMatrix: values must be a dense tensor, but got {describe(values)}")
+    nnz = pattern.col.shape[0]
+    if values.dim() == 0 or values.shape[-1] != nnz:
+        raise ValueError(f"CSRMatrix: values must have shape [..., {nnz}], but have shape {tuple(values.shape)}")
+    _require_one_device(pattern.col, values)
+    return values
+
+
+def _require_one_device(first: Tensor, second: Tensor) -> None:
+    if first.device != second.device:
+        raise RuntimeError(
+            f"CSRMatrix: Expected all tensors to be on the same device, but found {first.device} and {second.device}"
+        )
+
+
+def _row_numbers(rows: Any, count: int, device: torch.device) -> Tensor:
+    if isinstance(rows, slice):
+        chosen = range(count)[rows]
+        return torch.arange(len(chosen), device=device) * chosen.step + chosen.start
+    if isinstance(rows, tuple) or rows is None or rows is Ellipsis:
+        raise TypeError("a CSRMatrix is indexed by its rows alone: numbers, a slice or a mask")
+    rows = torch.as_tensor(rows, dtype=torch.int64 if isinstance(rows, (list, range)) and not rows else None)
+    if rows.dtype == torch.bool:
+        if rows.shape != (count,):
+            raise IndexError(f"a mask of shape {tuple(rows.shape)} does not fit {count} rows")
+        rows = rows.nonzero().squeeze(1)
+    return torch.atleast_1d(rows).to(device)
+
+
+def _sum(left: Any, right: Any, sign: int) -> Any:
+    """`left + sign * right`, where at least one is a CSRMatrix: dense unless both are sparse."""
+    if not isinstance(left, (Tensor, CSRMatrix)) or not isinstance(right, (Tensor, CSRMatrix)):
+        return NotImplemented
+    if not is_sparse(left):
+        return _functional.add_signed(left, right, 1, sign)
+    if not is_sparse(right):
+        return _functional.add_signed(right, left, sign, 1)
+    return _sparse_sum(CSRMatrix(left, check=False), CSRMatrix(right, check=False), sign)
+
+
+def _sparse_sum(a: CSRMatrix, b: CSRMatrix, sign: int) -> CSRMatrix:
+    from . import canonicalize
+
+    if a._pattern is b._pattern:
+        return a.with_values(a._values + b._values if sign > 0 else a._values - b._values)
+    if a._pattern.size != b._pattern.size:
+        raise RuntimeError(
+            f"two sparse matrices must have the same size, but are {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    _validate(a)
+    _validate(b)
+    batch, dtype = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), torch.promote_types(a.dtype, b.dtype)
+    terms = (a._values.to(dtype), b._values.to(dtype) if sign > 0 else -b._values.to(dtype))
+    order = torch.cat([entry_rows(m.crow_indices(), m.nnz) for m in (a, b)]).argsort(stable=True)
+    crow, col = a.crow_indices() + b.crow_indices(), torch.cat([a.col_indices(), b.col_indices()])[order]
+    values = reorder(torch.cat([term.expand(*batch, -1) for term in terms], -1), order)
+    return canonicalize(_assemble(Pattern(crow, col, a._pattern.size), values))
+
+
+_TENSOR_OPERATORS: dict[Callable[..., Any], Callable[[Any, Any], Any]] = {
+    Tensor.add: lambda x, m: _sum(x, m, 1),
+    Tensor.sub: lambda x, m: _sum(x, m, -1),
+    Tensor.add_: lambda x, m: _functional.add_in_place(x, m, 1),
+    Tensor.sub_: lambda x, m: _functional.add_in_place(x, m, -1),
+    Tensor.matmul: _functional.mm,
+    torch.matmul: _functional.mm,
+}
+
+
+def _flatten(m: CSRMatrix) -> tuple[list[Any], tuple[int, int]]:
+    return [m._pattern.crow, m._pattern.col, m._values], m._pattern.size
+
+
+def _flatten_with_keys(m: CSRMatrix) -> tuple[list[tuple[Any, Any]], tuple[int, int]]:
+    leaves, size = _flatten(m)
+    return list(zip(map(pytree.GetAttrKey, ("_crow", "_col", "_values")), leaves)), size
+
+
+def _unflatten(leaves: Any, size: tuple[int, int]) -> CSRMatrix:
+    crow, col, values = leaves
+    return _assemble(Pattern(crow, col, size), values)
+
+
+pytree.register_pytree_node(
+    CSRMatrix,
+    _flatten,
+    _unflatten,
+    serialized_type_name="torch_csr.CSRMatrix",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([CSRMatrix])

@@ -1,0 +1,63 @@
+"""The stored positions of a matrix, and what is worth keeping about them between calls."""
+
+import torch
+from torch import Tensor
+
+from ._rule import transforms_active
+
+
+def may_cache(tensor: Tensor) -> bool:
+    """Whether a tensor computed now, beside `tensor`, is an ordinary one that holds its data and can be kept."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_inference_mode_enabled()
+        or transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.jit.is_tracing()
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+class Pattern:
+    """One CSR pattern. It remembers its transpose, and the order in which the transpose lists the entries."""
+
+    def __init__(self, crow: Tensor, col: Tensor, size: tuple[int, int]) -> None:
+        self.crow, self.col, self.size = crow, col, size
+        self._transposed: tuple[Pattern, Tensor] | None = None
+        self._versions = (0, 0)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Pattern, (self.crow, self.col, self.size)
+
+    def transposed(self) -> "tuple[Pattern, Tensor]":
+        """From the cache, or else computed."""
+        return self._cached() or self._transpose()
+
+    def known_transpose(self) -> tuple[Tensor, ...]:
+        """The transpose's crow, col and order. Empty if they are not known and could not be kept either."""
+        known = self._cached()
+        return () if known is None else (known[0].crow, known[0].col, known[1])
+
+    def _cached(self) -> "tuple[Pattern, Tensor] | None":
+        if torch.compiler.is_compiling():
+            # An exported program would store the cache as constants.
+            return None if torch.compiler.is_exporting() else self._transposed
+        if self._transposed is not None and self._versions != self._current_versions():
+            self._transposed = None
+        if self._transposed is None and may_cache(self.col):
+            self._versions = self._current_versions()
+            self._transposed = self._transpose()
+        return self._transposed
+
+    def _current_versions(self) -> tuple[int, int]:
+        """The indices are meant to stay as they are, but checkpoint loaders and DDP write into buffers."""
+        if self.crow.is_inference() or self.col.is_inference():
+            return 0, 0
+        return self.crow._version, self.col._version
+
+    def _transpose(self) -> "tuple[Pattern, Tensor]":
+        crow, col, order = torch.ops.aten_csr.transpose(self.crow, self.col, self.size)
+        # Every backward pass reads the order, so it is kept narrow.
+        if not torch.compiler.is_compiling() and order.shape[-1] < 2**31:
+            order = order.int()
+        return Pattern(crow, col, (self.size[1], self.size[0])), order
