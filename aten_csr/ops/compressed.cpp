@@ -80,6 +80,19 @@ Compressed Compressed::to(at::ScalarType dtype) const {
   return result;
 }
 
+Compressed Compressed::transposed() const {
+  Compressed result = *this;
+  std::swap(result.rows, result.cols);
+  result.csc = !csc;
+  return result;
+}
+
+Compressed Compressed::adjoint() const {
+  Compressed result = transposed();
+  if (values.is_complex()) result.values = values.conj();
+  return result;
+}
+
 Sparse Compressed::stored(at::IntArrayRef batch_sizes) const {
   Sparse a;
   a.batch = c10::multiply_integers(batch_sizes);

@@ -32,6 +32,8 @@ struct Compressed {
 
   Compressed pattern() const;
   Compressed to(at::ScalarType dtype) const;
+  Compressed transposed() const;  // The same arrays, read as the other layout.
+  Compressed adjoint() const;
 
   // The CSR matrix that the arrays spell, which for CSC is the transpose, broadcast to `batch_sizes`.
   Sparse stored(at::IntArrayRef batch_sizes) const;

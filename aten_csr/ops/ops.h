@@ -55,4 +55,10 @@ ThreeTensors transpose_pattern(const Compressed& a);
 // The same matrix as CSC if `a` is CSR, and the other way round.
 Compressed recompress(const Compressed& a);
 
+#ifdef ATEN_CSR_WITH_CUDA
+// A COO matrix on CUDA, with `indices` [2, nnz], as CSR or CSC.
+Compressed compress_coo(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef size,
+                        bool coalesced, bool csc);
+#endif
+
 }  // namespace aten_csr::ops

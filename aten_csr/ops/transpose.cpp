@@ -45,6 +45,23 @@ Compressed recompress(const Compressed& a) {
   return {"transpose", crow, col, reorder_values(a, positions), {a.rows, a.cols}, !a.csc, a.dense_dim};
 }
 
+#ifdef ATEN_CSR_WITH_CUDA
+Compressed compress_coo(const at::Tensor& indices, const at::Tensor& values, at::IntArrayRef size,
+                        bool coalesced, bool csc) {
+  const int64_t lines = size[csc], nnz = values.size(0);
+  const at::Tensor pairs = resolve_bits(indices);
+  const Sparse a =
+      cuda::compress_coo(pairs[csc ? 1 : 0].contiguous(), pairs[csc ? 0 : 1].contiguous(),
+                         resolve_bits(values).contiguous(), lines, size[!csc], coalesced && !csc);
+  return {"mm",
+          a.crow.as_strided({lines + 1}, {1}),
+          a.col.as_strided({nnz}, {1}),
+          a.values.as_strided({nnz}, {1}),
+          size,
+          csc};
+}
+#endif
+
 namespace {
 
 ThreeTensors transpose_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size) {

@@ -1,0 +1,191 @@
+// Gradient formulas that stay in O(entries), and the autocast rule of torch.sparse.mm.
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/sparse_sampled_addmm.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "aten_csr/ops/checks.h"
+#include "aten_csr/ops/ops.h"
+#include "aten_csr/ops/registration.h"
+#include "aten_csr/overrides/gradients.h"
+#include "aten_csr/overrides/handlers.h"
+#include "aten_csr/overrides/sparse_tensor.h"
+
+namespace aten_csr::overrides {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Subclasses, torch.func and forward mode are left to PyTorch's formulas.
+bool has_plain_arguments(const Call& call) {
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode)) return false;
+  return std::all_of(call.arguments.begin(), call.arguments.end(), [](const c10::IValue& argument) {
+    return !argument.isTensor() ||
+           (is_plain(argument.toTensor()) && !argument.toTensor()._fw_grad(0).defined());
+  });
+}
+
+bool needs_gradient(const Call& call) {
+  return at::GradMode::is_enabled() &&
+         std::any_of(call.arguments.begin(), call.arguments.end(), [](const c10::IValue& argument) {
+           return argument.isTensor() && argument.toTensor().requires_grad();
+         });
+}
+
+// The call with autograd out of the way, so that dispatch modes still see it.
+at::Tensor run_below_autograd(const Call& call) {
+  const ops::KernelScope scope;
+  return call.again(call.arguments.vec()).front();
+}
+
+at::Tensor cast_gradient(const at::Tensor& values, at::ScalarType dtype) {
+  return (values.is_complex() && !c10::isComplexType(dtype) ? at::real(values) : values).to(dtype);
+}
+
+// torch.sparse_csr_tensor and torch.sparse_csc_tensor
+struct SparseConstructor : torch::autograd::Function<SparseConstructor> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*values*/, const Call& call) {
+    at::Tensor result = run_below_autograd(call);
+    context->set_materialize_grads(false);
+    context->save_for_backward({result});
+    return result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    if (!grads[0].defined()) return variable_list(2);
+    return {entry_gradients(arrays_of("backward", context->get_saved_variables()[0]), grads[0]),
+            at::Tensor()};
+  }
+};
+
+// Unlike `to`, it keeps the indices, by which later steps see without a sync that two patterns are the same.
+struct SparseCast : torch::autograd::Function<SparseCast> {
+  static at::Tensor cast(const at::Tensor& sparse, at::ScalarType dtype) {
+    const ops::KernelScope scope;
+    return sparse_tensor(arrays_of("mm", sparse).to(dtype));
+  }
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& sparse, at::ScalarType dtype) {
+    context->set_materialize_grads(false);
+    context->saved_data["dtype"] = sparse.scalar_type();
+    return cast(sparse, dtype);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const at::Tensor& grad = grads[0];
+    if (!grad.defined()) return variable_list(2);
+    const at::ScalarType dtype = context->saved_data["dtype"].toScalarType();
+    return {is_compressed(grad) && is_plain(grad) ? apply(grad, dtype) : grad.to(dtype), at::Tensor()};
+  }
+};
+
+// beta * c + alpha * (a @ b) with a sparse gradient for `a`.
+struct SparseProduct : torch::autograd::Function<SparseProduct> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& a, const at::Tensor& b,
+                            const std::optional<at::Tensor>& c, const Call& call) {
+    context->set_materialize_grads(false);
+    context->save_for_backward({a, a.requires_grad() ? b : at::Tensor()});
+    context->saved_data["alpha"] = c ? call.scalar(4).conj() : c10::Scalar(1);
+    if (c) context->saved_data["beta"] = call.scalar(3).conj();
+    return run_below_autograd(call);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list result(4);
+    if (!grads[0].defined()) return result;
+    const at::Tensor grad = is_strided(grads[0]) ? grads[0] : grads[0].to_dense();
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor &sparse = saved[0], &b = saved[1];
+    const c10::Scalar alpha = context->saved_data["alpha"].toScalar();
+    const bool wants_a = context->needs_input_grad(0), wants_b = context->needs_input_grad(1);
+
+    if (is_final_gradient(grad)) {
+      const ops::KernelScope scope;
+      const ops::Compressed a = arrays_of("mm", sparse);
+      if (wants_a) result[0] = with_shared_pattern(a, ops::sampled_mm(a.pattern(), grad, b.mH(), alpha));
+      if (wants_b) result[1] = ops::mm({a.adjoint(), grad, false, nullptr, 0, alpha});
+    } else {
+      if (wants_a) result[0] = at::sparse_sampled_addmm(sparse.detach(), grad, b.mH(), 0, alpha);
+      // conj(a).T @ g = conj(a.T @ conj(g)), which keeps the gradient of this step sparse.
+      if (wants_b) result[1] = at::_sparse_mm(sparse.t(), grad.conj()).conj().mul(alpha);
+    }
+    if (const auto beta = context->saved_data.find("beta");
+        beta != context->saved_data.end() && context->needs_input_grad(2)) {
+      result[2] = grad.mul(beta->second.toScalar());
+    }
+    return result;
+  }
+};
+
+Results differentiable_product(const Call& call, const at::Tensor& a, const at::Tensor& b,
+                               const std::optional<at::Tensor>& c) {
+  if (!is_compressed(a) || a.dim() != 2 || !is_strided(b) || b.dim() != 2 || (c && !is_strided(*c)) ||
+      !ops::is_product_dtype(a.scalar_type()) || !has_plain_arguments(call)) {
+    return {};
+  }
+  return {needs_gradient(call) ? SparseProduct::apply(a, b, c, call) : run_below_autograd(call)};
+}
+
+}  // namespace
+
+Results differentiable_constructor(const Call& call) {
+  // Both overloads end in (dtype, layout, device, pin_memory).
+  const auto layout = call[call.arguments.size() - 3].toOptional<c10::Layout>();
+  if ((layout != at::kSparseCsr && layout != at::kSparseCsc) || !needs_gradient(call) ||
+      !has_plain_arguments(call)) {
+    return {};
+  }
+  return {SparseConstructor::apply(call.tensor(2), call)};
+}
+
+Results differentiable_mm(const Call& call) {
+  return differentiable_product(call, call.tensor(0), call.tensor(1), std::nullopt);
+}
+
+Results differentiable_addmm(const Call& call) {
+  return differentiable_product(call, call.tensor(1), call.tensor(2), call.tensor(0));
+}
+
+Results to_dense_backward(const Call& call) {
+  const at::Tensor &grad = call.tensor(0), &input = call.tensor(1);
+  const bool masked = call[2].toOptional<bool>().value_or(true);
+  if (!is_compressed(input) || !is_strided(grad) || !masked || !has_plain_arguments(call)) return {};
+  if (!is_final_gradient(grad)) return {cast_gradient(grad, input.scalar_type()).sparse_mask(input.detach())};
+  const ops::KernelScope scope;
+  const ops::Compressed a = arrays_of("to_dense", input);
+  return {with_shared_pattern(a, cast_gradient(ops::gather(a, grad), a.dtype()))};
+}
+
+// As for dense mm: every floating-point operand but float64 goes to the lower precision.
+Results autocast(const Call& call) {
+  const auto is_ours = [](const c10::IValue& argument) {
+    if (!argument.isTensor()) return false;
+    const at::Tensor& tensor = argument.toTensor();
+    return is_compressed(tensor) || (tensor.layout() == at::kSparse && tensor.is_cuda());
+  };
+  const auto is_other_sparse = [&](const c10::IValue& argument) {
+    return argument.isTensor() && !is_strided(argument.toTensor());
+  };
+  const auto begin = call.arguments.begin(), end = call.arguments.end();
+  if (std::count_if(begin, end, is_other_sparse) != 1 || std::none_of(begin, end, is_ours)) return {};
+
+  const c10::DeviceType device = call.key == c10::DispatchKey::AutocastCUDA ? at::kCUDA : at::kCPU;
+  const at::ScalarType dtype = at::autocast::get_autocast_dtype(device);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(call.key);
+  const bool is_plain_call = has_plain_arguments(call);
+  std::vector<c10::IValue> arguments = call.arguments.vec();
+  for (c10::IValue& argument : arguments) {
+    if (!argument.isTensor()) continue;
+    const at::Tensor tensor = argument.toTensor();
+    if (!at::autocast::is_autocast_eligible(tensor, device) || tensor.scalar_type() == at::kDouble ||
+        tensor.scalar_type() == dtype) {
+      continue;
+    }
+    argument = is_compressed(tensor) && is_plain_call ? SparseCast::apply(tensor, dtype)
+                                                      : at::autocast::cached_cast(dtype, tensor, device);
+  }
+  return call.again(std::move(arguments));
+}
+
+}  // namespace aten_csr::overrides

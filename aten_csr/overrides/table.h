@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "aten_csr/overrides/override.h"
+
+namespace aten_csr::overrides {
+
+// Sets of dispatch keys. All but kCudaCoo mean the CPU's key and, in a build with CUDA, CUDA's.
+enum Keys : unsigned { kStrided = 1, kCompressed = 2, kCudaCoo = 4, kAutograd = 8, kAutocast = 16 };
+
+// Rows for one operator and key are tried in order. If all decline, PyTorch's own kernel runs.
+struct Row {
+  const char* op;
+  unsigned keys;
+  Handler* handler;
+};
+
+std::vector<Row> table();
+
+}  // namespace aten_csr::overrides

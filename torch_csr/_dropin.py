@@ -1,0 +1,70 @@
+"""Switches PyTorch's own sparse operators over to our kernels, and back."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+
+import torch
+
+
+@dataclasses.dataclass(eq=False)
+class _Block:
+    """A running `with enabled():`."""
+
+    was_enabled: bool
+
+
+_lock = threading.RLock()
+_enabled = False
+_blocks: list[_Block] = []
+
+
+def _switch(on: bool) -> None:
+    global _enabled
+    with _lock:
+        torch.ops.aten_csr._set_overrides(on)
+        _enabled = on
+
+
+def enable() -> None:
+    """Runs PyTorch's CSR and CSC operators on our kernels, in the whole process. A second call does nothing.
+
+    No other thread may be running sparse operators during the switch.
+    """
+    _switch(True)
+
+
+def disable() -> None:
+    """Gives the operators their original kernels back. No other thread may be running them meanwhile."""
+    _switch(False)
+
+
+def is_enabled() -> bool:
+    """Whether PyTorch's operators run on our kernels."""
+    return _enabled
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    """Enables the kernels for a block, then restores the state it found. Blocks may nest."""
+    with _lock:
+        block = _Block(_enabled)
+        enable()
+        _blocks.append(block)
+    try:
+        yield
+    finally:
+        with _lock:
+            position = _blocks.index(block)
+            del _blocks[position]
+            if position == len(_blocks):
+                _switch(block.was_enabled)
+            else:
+                # A later block, in another thread or task, still runs. It restores the state in our place.
+                _blocks[position].was_enabled = block.was_enabled
+
+
+def counters() -> dict[str, tuple[int, int]]:
+    """For each ATen operator, how many calls our kernels took and how many fell back, since import."""
+    return {name: (hits, fallbacks) for name, (hits, fallbacks) in torch.ops.aten_csr._override_counters().items()}
