@@ -1,12 +1,13 @@
 """The derivatives of the conversions and of addition."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._entries import coordinates, segment_sum, take
+from ._entries import coordinates, merged, segment_sum, take
 from ._rule import Rule, save, total
 
 ops = torch.ops.aten_csr
@@ -36,10 +37,10 @@ def _gather_rows(crow: Tensor, col: Tensor, form: tuple[Any, ...], rows: Tensor,
     places = torch.arange(count, device=rows.device)
     slot = rows.new_full((height,), count).scatter_reduce(0, rows, places, "amin")
     summable = grad.float() if grad.element_size() == 1 else grad
-    merged = segment_sum(slot[rows], summable.flatten(-1 - dense_dim), count + 1)
-    merged = merged.reshape(*merged.shape[:-2], (count + 1) * width, dense_sizes.numel())
+    sums = segment_sum(slot[rows], merged(summable, -1 - dense_dim), count + 1)
+    sums = sums.reshape(*sums.shape[:-2], (count + 1) * width, math.prod(dense_sizes))
     row, column = coordinates(crow, col, csc)
-    found = take(merged, (slot[row] * width + column).unsqueeze(-1), -2)
+    found = take(sums, (slot[row] * width + column).unsqueeze(-1), -2)
     return found.reshape((*found.shape[:-1], *dense_sizes))
 
 

@@ -1,5 +1,7 @@
 """Index arithmetic on stored entries, in memory proportional to their number and without a host sync."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,12 @@ def coordinates(crow: Tensor, col: Tensor, csc: bool) -> tuple[Tensor, Tensor]:
     """The row and the column of each entry: int64, [..., nnz]."""
     compressed, plain = entry_rows(crow, col.shape[-1]), col.long()
     return (plain, compressed) if csc else (compressed, plain)
+
+
+def merged(tensor: Tensor, first: int, last: int = -1) -> Tensor:
+    """`tensor.flatten(first, last)` for a negative `last`, which `is_grads_batched` could not run."""
+    shape, stop = tensor.shape, tensor.dim() + last + 1
+    return tensor.reshape(*shape[:first], math.prod(shape[first:stop]), *shape[stop:])
 
 
 def take(source: Tensor, index: Tensor, dim: int) -> Tensor:

@@ -135,11 +135,12 @@ def recompress(a: Parts) -> Parts:
 
 
 def call_product(rule: type[Product], args: tuple[Any, ...], transposed: Transposed) -> Any:
-    if not transposed:
-        return rule.operator(*args)
+    """Where the dispatcher would only find its way back to `rule`, this saves the round trip."""
     if torch.compiler.is_compiling() or transforms_active() or torch._C._is_any_autocast_enabled():
-        return rule.prepared(*args, *transposed)
-    return rule.run(*args, *transposed)
+        return rule.prepared(*args, *transposed) if transposed else rule.operator(*args)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        return rule.run(*args, *transposed)
+    return rule.compute(*args, *transposed) if transposed else rule.operator(*args)
 
 
 def _require_dense(operation: str, name: str, operand: object) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ._autograd import conjugate, scaled
-from ._entries import reorder, segment_sum, take
+from ._entries import merged, reorder, segment_sum, take
 from ._parts import Parts
 from ._rule import Rule, library, save, total
 
@@ -73,13 +73,13 @@ def _gradients_of_factors(ctx: Any, saved: Sequence[Any], grad: Tensor) -> dict[
     if ctx.needs_input_grad[at[1]]:
         adjoint = (crow, col, values.conj(), (size[1], size[0]), not csc)
         of_b = _mm(*oriented(adjoint, dense_first, transposed), grad, dense_first)
-        found[at[1]] = _summed_to(of_b.flatten(-2) if len(b_shape) == 1 else of_b, b_shape)
+        found[at[1]] = _summed_to(merged(of_b, -2) if len(b_shape) == 1 else of_b, b_shape)
     if ctx.needs_input_grad[at[0]]:
         b = _as_matrix(b, dense_first) if len(b_shape) == 1 else b
         x, y = (b.mH, grad) if dense_first else (grad, b.mH)
         if grad.dim() > 2 and len(values_shape) == col.dim() == 1:
             # One matrix met a batch. Folded into the inner dimension, the batch needs no [batch, nnz] temporary.
-            x, y = x.mT.flatten(0, -2).mT, y.flatten(0, -2)
+            x, y = merged(x.transpose(-1, -2), 0, -2).t(), merged(y, 0, -2)
         found[at[0]] = _summed_to(_sampled_mm(crow, col, size, csc, x, y), values_shape)
     return found
 
@@ -167,7 +167,7 @@ class _Winners:
     def spread(self, contributions: Tensor, places: Tensor, count: int) -> Tensor:
         """Sums each output's contribution into one of `count` places: [..., count]."""
         places = places.masked_fill(self.lost, count).flatten(-2)
-        return segment_sum(places, contributions.flatten(-2).unsqueeze(-1), count + 1)[..., :count, 0]
+        return segment_sum(places, merged(contributions, -2).unsqueeze(-1), count + 1).squeeze(-1).narrow(-1, 0, count)
 
 
 class MmReduce(Product):
@@ -203,7 +203,7 @@ class MmReduce(Product):
             height, width = ctx.size[1], grad.shape[-1]
             places = winners.b_row.long() * width + torch.arange(width, device=b.device)
             of_b = winners.spread(grad * winners.value_of(values), places, height * width)
-            found[4] = _summed_to(of_b if ctx.vector else of_b.unflatten(-1, (height, width)), b.shape)
+            found[4] = _summed_to(of_b if ctx.vector else of_b.reshape(*of_b.shape[:-1], height, width), b.shape)
         return found
 
     @staticmethod
@@ -239,7 +239,7 @@ class SampledMm(Product):
         if ctx.needs_input_grad[4]:
             found[4] = _summed_to(_mm(*oriented(g[:5], False, transposed), y.mH), x.shape)
         if ctx.needs_input_grad[5]:
-            found[5] = _summed_to(_mm(*oriented(g.flipped()[:5], False, transposed), x.conj()).mT, y.shape)
+            found[5] = _summed_to(_mm(*oriented(g.flipped()[:5], False, transposed), x.conj()).transpose(-1, -2), y.shape)
         return found
 
     @staticmethod
