@@ -37,10 +37,6 @@ def agrees(result: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((values - right).abs_().max() <= tolerance * right.abs().max())
 
 
-def _hits() -> int:
-    return sum(hits for hits, _ in _dropin.counters().values())
-
-
 @dataclass
 class Contest:
     report: Report
@@ -58,7 +54,7 @@ class Contest:
     def ours(self, expression: Expression, expected: Tensor, tolerance: float = 0.0) -> Cells:
         """The time under `enable()`. A wrong result gets no time, and a fall-back gets a note."""
         with torch_csr.enabled():
-            before = _hits()
+            before = _dropin.total_hits()
             try:
                 right = agrees(expression(), expected, tolerance)
             except Exception as error:
@@ -66,7 +62,7 @@ class Contest:
                 return {"ours": None, "note": "raised"}
             if not right:
                 return {"ours": None, "note": "wrong result"}
-            note: Cells = {"note": "fell back"} if _hits() == before else {}
+            note: Cells = {"note": "fell back"} if _dropin.total_hits() == before else {}
             return {"ours": self.report.time(expression), **note}
 
     def strategies(self, expression: Expression, expected: Tensor, tolerance: float) -> Cells:

@@ -82,9 +82,9 @@ def _product_step(a: Tensor, width: int) -> Step:
 def _show(step: Step, device: str) -> bool:
     """Prints the step's line, and returns whether our result is right."""
     with _dropin.enabled():
-        before = _dropin._hits()
+        before = _dropin.total_hits()
         result = step.expression()
-        note = "" if _dropin._hits() > before else ", left to PyTorch's kernel"
+        note = "" if _dropin.total_hits() > before else ", left to PyTorch's kernel"
         ours = measure(step.expression, device, budget=0.1)
     right = step.is_right(result)
     try:

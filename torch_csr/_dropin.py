@@ -68,3 +68,8 @@ def enabled() -> Iterator[None]:
 def counters() -> dict[str, tuple[int, int]]:
     """For each ATen operator, how many calls our kernels took and how many fell back, since import."""
     return {name: (hits, fallbacks) for name, (hits, fallbacks) in torch.ops.aten_csr._override_counters().items()}
+
+
+def total_hits() -> int:
+    """How many calls our kernels took, over all operators."""
+    return sum(hits for hits, _ in counters().values())
