@@ -1,0 +1,120 @@
+// Load balancing: searches in untrusted arrays, and the two ways to cut a matrix into equal work.
+#pragma once
+
+#include "aten_csr/kernels/device.cuh"
+
+namespace aten_csr::kernels {
+
+// The first index in [low, high) at which `is_past` holds, else `high`.
+template <typename Index, typename Predicate>
+__device__ __forceinline__ Index first_past(Index low, Index high, Predicate is_past) {
+  while (low < high) {
+    const Index middle = low + (high - low) / 2;
+    if (is_past(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+// The same search by a whole warp, 32 probes a round. It stops once the answer is known to lie in
+// [begin, end], at most `slack` apart. The first round spreads out in powers of two from the point
+// `fraction` of the way along, which on evenly filled data is the only round. Whatever `is_past` says, the
+// search ends, stays inside `range`, and gives equal results for equal arguments.
+template <typename Predicate>
+__device__ __forceinline__ Span warp_search(Span range, float fraction, int64_t slack, Predicate is_past) {
+  const int lane = lane_id();
+  int64_t probe = range.begin + static_cast<int64_t>(fraction * static_cast<float>(range.size())) +
+                  (lane < 16 ? -(1 << (15 - lane)) : (1 << (lane - 16)) - 1);
+  while (range.size() > slack) {
+    probe = larger(range.begin, smaller(probe, range.end - 1));
+    const unsigned past = __ballot_sync(kAllLanes, is_past(probe));
+    const int first = past == 0 ? kWarp : __ffs(past) - 1;
+    if (first > 0) range.begin = shuffle(probe, first - 1) + 1;
+    if (first < kWarp) range.end = shuffle(probe, first);
+    probe = range.begin + (lane + 1) * ((range.size() + kWarp - 1) >> 5) - 1;
+  }
+  return range;
+}
+
+// A point on the merge path, along which an entry counts 1 and the end of a row `row_weight`.
+struct Cut {
+  int64_t row, entry;
+};
+
+// The cut `distance` along the path. The whole warp calls it.
+__device__ __forceinline__ Cut find_cut(const Csr& a, int64_t matrix, int row_weight, int64_t distance) {
+  const IndexArray ends = a.crow_of(matrix) + 1;
+  const float fraction = __fdividef(distance, a.nnz + row_weight * a.rows);
+  const int64_t row = warp_search({0, a.rows}, fraction, 0, [&](int64_t r) {
+                        return ends[r] > distance - row_weight * (r + 1);
+                      }).begin;
+  return {row, row < a.rows ? smaller(distance - row_weight * row, ends[row]) : a.nnz};
+}
+
+// One block's run of consecutive entries, when a matrix is cut by entries alone.
+struct EntryTile {
+  int64_t matrix;
+  Span entries, rows;
+  IndexArray ends;
+
+  // Within the matrix even if `crow` is malformed.
+  __device__ int64_t row_of(int64_t entry) const {
+    return first_past(rows.begin, rows.end, [&](int64_t row) { return ends[row] > entry; });
+  }
+};
+
+inline int64_t count_entry_tiles(const Csr& a, int tile_entries) {
+  return a.batch * ceil_div(a.nnz, tile_entries);
+}
+
+// This block's tile. The whole block calls it, once; the matrix has rows and entries.
+__device__ __forceinline__ EntryTile find_entry_tile(const Csr& a, int tile_entries) {
+  __shared__ int64_t outer_rows[2];
+  const unsigned tiles = ceil_div(a.nnz, tile_entries);
+  const int64_t matrix = blockIdx.x / tiles, begin = int64_t{blockIdx.x % tiles} * tile_entries;
+  const Span entries{begin, smaller(begin + tile_entries, a.nnz)};
+  if (warp_id() < 2) {
+    const int64_t row = find_cut(a, matrix, 0, warp_id() == 0 ? entries.begin : entries.end - 1).row;
+    if (lane_id() == 0) outer_rows[warp_id()] = smaller(row, a.rows - 1);
+  }
+  __syncthreads();
+  return {matrix, entries, {outer_rows[0], outer_rows[1]}, a.crow_of(matrix) + 1};
+}
+
+// Cutting by entries skips rows, so such kernels have the whole grid check `crow` as well.
+__device__ __forceinline__ void assert_rows(const Csr& a) {
+  bool valid = true;
+  for (int64_t i = grid_thread(); i < a.patterns() * a.rows; i += grid_threads()) {
+    row_span(a, i / a.rows, i % a.rows, valid);
+  }
+  assert_indices(valid);
+}
+
+// Calls f(matrix, entry, row, col, k) for each of the `inner` values of this block's entries.
+template <typename F>
+__device__ __forceinline__ void for_each_value(const Csr& a, int tile_entries, F f) {
+  const EntryTile tile = find_entry_tile(a, tile_entries);
+  const IndexArray cols = a.col_of(tile.matrix);
+  const int lanes_log2 = ceil_log2(smaller<int64_t>(a.inner, kThreads));
+  bool valid = true;
+  for (int64_t entry = tile.entries.begin + (threadIdx.x >> lanes_log2); entry < tile.entries.end;
+       entry += kThreads >> lanes_log2) {
+    const int64_t col = cols[entry], row = tile.row_of(entry);
+    valid &= in_range(col, a.cols);
+    for (int64_t k = threadIdx.x & ((1 << lanes_log2) - 1); valid && k < a.inner; k += 1 << lanes_log2) {
+      f(tile.matrix, entry, row, col, k);
+    }
+  }
+  assert_indices(valid);
+}
+
+// Entries per block for `for_each_value`: few enough to fill the device, many enough to repay the search.
+inline int choose_tile_entries(const Csr& a, const Queue& queue) {
+  const bool fills_device = a.batch * a.nnz * a.inner >= int64_t{queue.multiprocessors} * 32 * kThreads;
+  return static_cast<int>(ceil_div(fills_device ? 4 * kThreads : kThreads, a.inner));
+}
+
+}  // namespace aten_csr::kernels

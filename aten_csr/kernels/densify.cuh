@@ -1,0 +1,89 @@
+// Chooses and launches the kernels of a `Densify` job.
+#pragma once
+
+#include "aten_csr/kernels/check_indices.h"
+#include "aten_csr/kernels/tile_writer.cuh"
+
+namespace aten_csr::kernels {
+
+// Each block takes a run of tiles, and skips it if `needs_repair` is given and clear for all their rows.
+template <typename Job>
+__global__ void __launch_bounds__(kThreads)
+    accumulate_tiles(const __grid_constant__ Job job, const uint8_t* needs_repair) {
+  extern __shared__ uint4 shared[];
+  const Tiling& tiling = job.tiling;
+  const int64_t run = ceil_div(tiling.tiles, gridDim.x);
+  const int64_t begin = smaller(blockIdx.x * run, tiling.tiles), end = smaller(begin + run, tiling.tiles);
+  await_leader();
+  if (needs_repair != nullptr) {
+    bool needed = false;
+    const int64_t last = round_up(end, tiling.pieces);
+    for (int64_t i = begin - begin % tiling.pieces + threadIdx.x; i < last; i += kThreads) {
+      needed |= needs_repair[i] != 0;
+    }
+    if (!__syncthreads_or(needed)) return;
+  }
+  for (int64_t i = begin; i < end; ++i) accumulate_tile(job, tile_at(tiling, i), shared);
+}
+
+template <typename Job>
+__global__ void __launch_bounds__(kThreads)
+    write_stored(const __grid_constant__ Job job, const int64_t* disorder_counts, int tile_entries,
+                 int64_t entry_tiles) {
+  using T = typename Job::Element;
+  extern __shared__ uint4 shared[];
+  __shared__ unsigned long long disorder;
+  if (threadIdx.x == 0) disorder = 0;
+  __syncthreads();
+  await_leader();
+  int64_t count = 0;
+  for (int i = threadIdx.x; i < kDisorderCounts; i += kThreads) count += disorder_counts[i];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) count += shuffle(count, lane_id() ^ distance);
+  if (lane_id() == 0) atomicAdd(&disorder, static_cast<unsigned long long>(count));
+  __syncthreads();
+  if (disorder != 0) {
+    for (int64_t i = blockIdx.x; i < job.tiling.tiles; i += gridDim.x) {
+      accumulate_tile(job, tile_at(job.tiling, i), shared);
+    }
+  } else if (blockIdx.x < entry_tiles) {
+    for_each_value(job.a, tile_entries, [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t k) {
+      T value = job.a.template values_of<T>(matrix)[entry * job.a.inner + k];
+      if constexpr (Job::kAdds) value = job.combine(*job.x.template at<T>(matrix, row, col, k), widen(value));
+      *job.out.template at<T>(matrix, row, col, k) = value;
+    });
+  }
+}
+
+inline Addend classify_addend(const Densify& job) {
+  const int bytes = element_bytes(job.dtype);
+  const auto misalignment = [](const Strided& view) { return reinterpret_cast<uintptr_t>(view.data) % kPackBytes; };
+  if (is_flat(job.x, job) && misalignment(job.x) == misalignment(job.out)) return Addend::Flat;
+  const bool packed = has_packed_rows(job.x, job.a.cols, bytes) && misalignment(job.out) == 0;
+  return packed ? Addend::PackedRows : Addend::Scattered;
+}
+
+template <typename T, bool kAdds>
+void densify(const Densify& untyped, const Tiling& tiling, void* workspace, const Queue& queue) {
+  using Job = TypedDensify<T, kAdds>;
+  const Job job(untyped, tiling);
+  const int64_t slow_blocks = std::min<int64_t>(tiling.tiles, 4 * queue.multiprocessors);
+  if (job.stored_only) {
+    auto* counts = static_cast<int64_t*>(workspace);
+    count_disorder(job.a, counts, queue);
+    const int tile_entries = choose_tile_entries(job.a, queue);
+    const int64_t entry_tiles = count_entry_tiles(job.a, tile_entries);
+    launch_follower<write_stored<Job>>(std::max(entry_tiles, slow_blocks), tiling.tile_bytes, queue, job, counts,
+                                       tile_entries, entry_tiles);
+  } else if (can_write_tiles(job)) {
+    auto* needs_repair = static_cast<uint8_t*>(workspace);
+    write_tiles<<<grid_size(tiling.tiles), kThreads, tiling.tile_bytes, queue.stream>>>(
+        job, classify_addend(job), needs_repair);
+    if (tiling.pieces > 1) {
+      launch_follower<accumulate_tiles<Job>>(slow_blocks, tiling.tile_bytes, queue, job, needs_repair);
+    }
+  } else {
+    accumulate_tiles<<<slow_blocks, kThreads, tiling.tile_bytes, queue.stream>>>(job, nullptr);
+  }
+}
+
+}  // namespace aten_csr::kernels

@@ -1,0 +1,44 @@
+// Writing a sparse matrix into a dense one: what to_dense and add share.
+#pragma once
+
+#include "aten_csr/kernels/types.h"
+
+namespace aten_csr::kernels {
+
+// out = a, x + scale * a, or scale * x + a. The output is not empty.
+struct Densify {
+  Dtype dtype = Dtype::Float;
+  Csr a;
+  IndexArray rows;       // The rows to take, or null for all.
+  int64_t out_rows = 0;  // Per matrix.
+  Strided x, out;        // `x` is null for to_dense.
+  Number scale;
+  bool scales_x = false;
+  // Only stored positions are written, split evenly by entry, and `x` may be `out`. Takes no `rows`.
+  bool stored_only = false;
+};
+
+// The output as [batch * out_rows, cols * inner], cut into runs of whole rows or into pieces of one row.
+struct Tiling {
+  int64_t rows, width, pieces, tiles;
+  int tile_rows, tile_width, tile_bytes;
+};
+
+Tiling plan_tiles(const Densify& job, const Queue& queue);
+
+// Whether the output and the indices allow the fast tile writer.
+bool can_write_tiles(const Densify& job);
+
+size_t densify_workspace_bytes(const Densify& job, const Tiling& tiling);
+
+void to_dense(const Densify& job, const Tiling& tiling, void* workspace, const Queue& queue);
+void add(const Densify& job, const Tiling& tiling, void* workspace, const Queue& queue);
+
+constexpr int kLineBytes = 128;
+
+ATEN_CSR_HOST_DEVICE bool is_flat(const Strided& view, const Densify& job) {
+  return (job.a.cols == 1 || view.col_stride == 1) && (job.out_rows == 1 || view.row_stride == job.a.cols) &&
+         (job.a.batch == 1 || view.batch_stride == job.out_rows * job.a.cols);
+}
+
+}  // namespace aten_csr::kernels

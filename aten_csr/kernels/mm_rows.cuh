@@ -1,0 +1,112 @@
+// The product with a team of threads for each row. It needs one launch and no workspace. The rows of a block
+// also sweep the columns side by side, so in a fairly dense matrix they find the rows of `b` in L1.
+#pragma once
+
+#include "aten_csr/kernels/mm_lanes.cuh"
+
+namespace aten_csr::kernels {
+
+// A warp stages kStepEntries entries for each thread. The gaps between its teams spread them over the banks.
+constexpr int kWarpSlots = (kStepEntries + 1) * kWarp;
+
+struct RowTask {
+  int64_t matrix, slab, row;
+};
+
+__device__ __forceinline__ RowTask row_task(const Product& p, const MmPlan& plan, int64_t team) {
+  const int64_t sweep = team / p.a.rows, matrix = sweep < plan.slabs ? 0 : sweep / plan.slabs;
+  return {matrix, sweep - matrix * plan.slabs, team - sweep * p.a.rows};
+}
+
+// A team's sum over the chunks of `span` that start `stride` apart. The whole warp calls it.
+template <typename Lanes>
+__device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes, Span span, int stride,
+                                           int team_log2, int group_log2, typename Lanes::Entry* warp_slots,
+                                           bool& valid) {
+  using Entry = typename Lanes::Entry;
+  const int team = 1 << team_log2, member = lane_id() & (team - 1), chunk = kStepEntries * team;
+  Entry* slots = warp_slots + (lane_id() >> team_log2) * (chunk + 1);
+  auto partial = Lanes::Partial::identity();
+  for (int64_t first = span.begin; __any_sync(kAllLanes, first < span.end); first += stride) {
+    const int count = larger<int64_t>(0, smaller<int64_t>(span.end - first, chunk));
+    stage_entries<kStepEntries>(p, lanes, first, count, member, team, valid, [&](int i, const Entry& entry) {
+      if constexpr (Lanes::kColumns == 1) {
+        partial.states[0] += entry;
+      } else {
+        slots[i] = entry;
+      }
+    });
+    if constexpr (Lanes::kColumns > 1) {
+      __syncwarp();
+#pragma unroll 1
+      for (int i = (member >> group_log2) * kStepEntries; i < count; i += chunk >> group_log2) {
+        lanes.add(p, partial, slots + i, count - i, 0);
+      }
+      __syncwarp();
+    }
+  }
+  for (int distance = 1 << group_log2; distance < team; distance *= 2) {
+    partial.merge(shuffle(partial, lane_id() ^ distance));
+  }
+  return partial;
+}
+
+template <typename Lanes>
+__global__ void __launch_bounds__(kMostRowsThreads)
+    multiply_rows(const TypedProduct<typename Lanes::T> p, const MmPlan plan) {
+  using Partial = typename Lanes::Partial;
+  using Entry = typename Lanes::Entry;
+  static_assert(kWarp * sizeof(Partial) <= kWarpSlots * sizeof(Entry));
+  extern __shared__ uint4 shared[];
+  __shared__ unsigned long_teams[kMostRowsThreads / kWarp];
+  const auto slots_of = [&](int warp) { return reinterpret_cast<Entry*>(shared) + warp * kWarpSlots; };
+  const int group_log2 = Lanes::kColumns == 1 ? 0 : plan.group_log2, group = 1 << group_log2;
+  const int member = threadIdx.x & ((1 << plan.team_log2) - 1), warps = blockDim.x / kWarp;
+  bool valid = true, is_long;
+  {
+    const RowTask task = row_task(p, plan, grid_thread() >> plan.team_log2);
+    const bool exists = task.matrix < p.a.batch;
+    const Span span = exists ? row_span(p.a, task.matrix, task.row, valid) : Span{0, 0};
+    is_long = span.size() > plan.long_row;
+    const Lanes lanes(p, exists ? task.matrix : 0, task.slab, group_log2);
+    const Partial sum = sum_chunks(p, lanes, is_long ? Span{0, 0} : span, kStepEntries << plan.team_log2,
+                                   plan.team_log2, group_log2, slots_of(warp_id()), valid);
+    if (exists && !is_long && member < group) lanes.write(p, task.row, sum);
+  }
+
+  const unsigned leaders = __ballot_sync(kAllLanes, is_long && member == 0);
+  if (lane_id() == 0) long_teams[warp_id()] = leaders;
+  if (__syncthreads_or(is_long)) {
+    for (int warp = 0; warp < warps; ++warp) {
+      for (unsigned left = long_teams[warp]; left != 0; left &= left - 1) {
+        const int64_t leader = grid_thread() - threadIdx.x + warp * kWarp + __ffs(left) - 1;
+        const RowTask task = row_task(p, plan, leader >> plan.team_log2);
+        const Lanes lanes(p, task.matrix, task.slab, group_log2);
+        Span span = row_span(p.a, task.matrix, task.row, valid);
+        span.begin += warp_id() * kStepEntries * kWarp;
+        Partial sum = sum_chunks(p, lanes, span, kStepEntries * blockDim.x, ceil_log2(kWarp), group_log2,
+                                 slots_of(warp_id()), valid);
+        if (lane_id() < group) reinterpret_cast<Partial*>(slots_of(warp_id()))[lane_id()] = sum;
+        __syncthreads();
+        if (threadIdx.x < group) {
+          for (int w = 1; w < warps; ++w) sum.merge(reinterpret_cast<Partial*>(slots_of(w))[threadIdx.x]);
+          lanes.write(p, task.row, sum);
+        }
+        __syncthreads();
+      }
+    }
+  }
+  assert_indices(valid);
+}
+
+template <typename Lanes>
+void launch_rows(const Product& p, const MmPlan& plan, const Queue& queue) {
+  constexpr int kWarpBytes = kWarpSlots * sizeof(typename Lanes::Entry), kPortableSharedBytes = 47 * 1024;
+  int threads = plan.threads;
+  while (threads / kWarp * kWarpBytes > kPortableSharedBytes) threads /= 2;
+  const int64_t blocks = ceil_div(p.a.batch * plan.slabs * p.a.rows << plan.team_log2, threads);
+  multiply_rows<Lanes><<<grid_size(blocks), threads, threads / kWarp * kWarpBytes, queue.stream>>>(
+      TypedProduct<typename Lanes::T>(p), plan);
+}
+
+}  // namespace aten_csr::kernels
