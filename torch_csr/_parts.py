@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, Union
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._entries import coordinates, segment_sum
 from ._rule import transforms_active
@@ -103,7 +104,24 @@ def _unpack_tensor(a: Tensor) -> Parts:
     # As a view of a sparse tensor, values() breaks conj() and torch.compile.
     values = a.values().detach()
     parts = Parts(crow, col, values, (shape[batch_dim], shape[batch_dim + 1]), csc, len(shape) - batch_dim - 2)
-    return parts.holding(_Values.apply(a, parts)) if a.requires_grad and torch.is_grad_enabled() else parts
+    return parts.holding(_tracked_values(a, parts)) if a.requires_grad and torch.is_grad_enabled() else parts
+
+
+_shared_values = WeakIdKeyDictionary()
+
+
+def _tracked_values(a: Tensor, parts: Parts) -> Tensor:
+    """All uses of an intermediate result share one tensor, so that their gradients add up entry by entry.
+
+    Autograd would add them as sparse tensors, which merges duplicates and, in PyTorch, lacks batches and half types.
+    """
+    if a.is_leaf:  # The graph would keep the key alive.
+        return _Values.apply(a, parts)
+    version, values = _shared_values.get(a, (None, None))
+    if version != a._version:
+        values = _Values.apply(a, parts)
+        _shared_values[a] = (a._version, values)
+    return values
 
 
 class _Values(torch.autograd.Function):
@@ -111,13 +129,13 @@ class _Values(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, parts: Parts) -> Tensor:
-        ctx.save_for_backward(parts.crow, parts.col)
-        ctx.form = parts[3:]
+        # Not save_for_backward: this node may serve more than one backward pass.
+        ctx.indices, ctx.form = (parts.crow.detach(), parts.col.detach()), parts[3:]
         return parts.values.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        crow, col = ctx.saved_tensors
+        crow, col = ctx.indices
         return to_torch(Parts(crow, col, grad, *ctx.form)), None
 
 
@@ -152,10 +170,10 @@ def _read_sparse_gradient(crow: Tensor, col: Tensor, size: tuple[int, int], csc:
         return _look_up(_flat_positions(crow, col, size, csc), torch.as_tensor(positions), grad.values())
 
     given = unpack(grad)
-    alike = given.csc == csc and given.col.shape == col.shape
+    alike = given.col.shape == col.shape
     if alike and given.crow.is_set_to(crow) and given.col.is_set_to(col):
         return given.values
-    wanted, positions = _flat_positions(crow, col, size, csc), _flat_positions(given.crow, given.col, size, given.csc)
+    wanted, positions = _flat_positions(crow, col, size, csc), _flat_positions(given.crow, given.col, size, csc)
     found = _look_up(wanted, positions.flatten(), given.values.flatten(0, col.dim() - 1))
     return torch.where((wanted == positions).all(), given.values, found) if alike else found
 
