@@ -77,7 +77,8 @@ kernels::Dtype dtype_of(const at::Tensor& tensor) {
     case at::kFloat8_e5m2fnuz:
       return Dtype::E5M2Fnuz;
     default:
-      C10_THROW_ERROR(NotImplementedError, c10::str("torch_csr has no CUDA kernels for ", tensor.scalar_type()));
+      C10_THROW_ERROR(NotImplementedError,
+                      c10::str("torch_csr has no CUDA kernels for ", tensor.scalar_type()));
   }
 }
 
@@ -86,8 +87,9 @@ kernels::IndexArray index_array(const at::Tensor& indices) {
 }
 
 kernels::Csr csr_of(const Sparse& a) {
-  return {index_array(a.crow), index_array(a.col), address_of(a.values), a.batch,      a.rows, a.cols, a.nnz,
-          a.inner,             a.crow_stride,      a.col_stride,         a.values_stride};
+  return {
+      index_array(a.crow), index_array(a.col), address_of(a.values), a.batch, a.rows, a.cols, a.nnz, a.inner,
+      a.crow_stride,       a.col_stride,       a.values_stride};
 }
 
 kernels::Strided strided_of(const Dense& x) {
@@ -107,11 +109,11 @@ kernels::Number number_of(const c10::Scalar& scalar) {
 
 Dense repack(const Dense& x, const Launch& launch) {
   const int64_t matrices = x.batch_stride == 0 ? 1 : x.batch;
-  Dense copy = Dense::contiguous(launch.empty({matrices, x.rows, x.cols}, x.data.scalar_type()), x.batch, x.rows,
-                                 x.cols);
+  Dense copy = Dense::contiguous(launch.empty({matrices, x.rows, x.cols}, x.data.scalar_type()), x.batch,
+                                 x.rows, x.cols);
   if (matrices == 1) copy.batch_stride = 0;
-  kernels::repack(strided_of(x), matrices, x.rows, x.cols, x.data.element_size(), copy.data.mutable_data_ptr(),
-                  launch.queue());
+  kernels::repack(strided_of(x), matrices, x.rows, x.cols, x.data.element_size(),
+                  copy.data.mutable_data_ptr(), launch.queue());
   launch.check();
   return copy;
 }

@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads) check_kernel(const Csr a, int64_t* c
     const int64_t matrix = i / a.rows;
     const Span span = row_span(a, matrix, i % a.rows, valid);
     const IndexArray col = a.col_of(matrix);
-    if (counts != nullptr && span.begin > 0 && span.size() > 0) disorder -= col[span.begin - 1] >= col[span.begin];
+    if (counts != nullptr && span.begin > 0 && span.size() > 0)
+      disorder -= col[span.begin - 1] >= col[span.begin];
   }
   if (a.rows == 0) {
     for (int64_t matrix = grid_thread(); matrix < a.patterns(); matrix += grid_threads()) {

@@ -6,7 +6,8 @@ namespace {
 
 // A block turns a square through shared memory, reading down its columns and writing along its rows.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) repack_kernel(const Strided x, int64_t rows, int64_t cols, T* out) {
+__global__ void __launch_bounds__(kThreads)
+    repack_kernel(const Strided x, int64_t rows, int64_t cols, T* out) {
   __shared__ T square[kWarp][kWarp + 1];
   const unsigned across = ceil_div(cols, kWarp), down = ceil_div(rows, kWarp);
   const int64_t col = int64_t{blockIdx.x % across} * kWarp, row = int64_t{blockIdx.x / across % down} * kWarp;
@@ -21,12 +22,14 @@ __global__ void __launch_bounds__(kThreads) repack_kernel(const Strided x, int64
 #pragma unroll
   for (int step = 0; step < kWarp; step += kThreads / kWarp) {
     const int i = step + warp_id();
-    if (row + i < rows && col + lane < cols) out[(matrix * rows + row + i) * cols + col + lane] = square[lane][i];
+    if (row + i < rows && col + lane < cols)
+      out[(matrix * rows + row + i) * cols + col + lane] = square[lane][i];
   }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) gather_kernel(const Csr a, const Strided x, int tile_entries, T* out) {
+__global__ void __launch_bounds__(kThreads)
+    gather_kernel(const Csr a, const Strided x, int tile_entries, T* out) {
   for_each_value(a, tile_entries, [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t k) {
     out[(matrix * a.nnz + entry) * a.inner + k] = *x.at<T>(matrix, row, col, k);
   });
@@ -56,16 +59,17 @@ void gather(const Csr& pattern, const Strided& x, int bytes, void* out, const Qu
   const int tile_entries = choose_tile_entries(pattern, queue);
   const unsigned blocks = grid_size(count_entry_tiles(pattern, tile_entries));
   dispatch_bits(bytes, [&](auto bits) {
-    gather_kernel<<<blocks, kThreads, 0, queue.stream>>>(pattern, x, tile_entries, static_cast<decltype(bits)*>(out));
+    gather_kernel<<<blocks, kThreads, 0, queue.stream>>>(pattern, x, tile_entries,
+                                                         static_cast<decltype(bits)*>(out));
   });
 }
 
-void permute_values(const Csr& a, int64_t matrices, IndexArray order, int64_t order_stride, int bytes, void* out,
-                    const Queue& queue) {
+void permute_values(const Csr& a, int64_t matrices, IndexArray order, int64_t order_stride, int bytes,
+                    void* out, const Queue& queue) {
   const int64_t count = matrices * a.nnz;
   dispatch_bits(bytes, [&](auto bits) {
-    permute_kernel<<<striding_grid(count, queue), kThreads, 0, queue.stream>>>(a, count, order, order_stride,
-                                                                               static_cast<decltype(bits)*>(out));
+    permute_kernel<<<striding_grid(count, queue), kThreads, 0, queue.stream>>>(
+        a, count, order, order_stride, static_cast<decltype(bits)*>(out));
   });
 }
 

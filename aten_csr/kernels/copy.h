@@ -12,8 +12,9 @@ void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int byt
 // Copies `x` at the stored positions into contiguous [batch, nnz, inner].
 void gather(const Csr& pattern, const Strided& x, int bytes, void* out, const Queue& queue);
 
-// out[m, i] = values[m, order[m, i]], for `matrices` matrices. `order` is trusted, and shared if its stride is 0.
-void permute_values(const Csr& a, int64_t matrices, IndexArray order, int64_t order_stride, int bytes, void* out,
-                    const Queue& queue);
+// out[m, i] = values[m, order[m, i]], for `matrices` matrices. `order` is trusted, and shared if its stride
+// is 0.
+void permute_values(const Csr& a, int64_t matrices, IndexArray order, int64_t order_stride, int bytes,
+                    void* out, const Queue& queue);
 
 }  // namespace aten_csr::kernels

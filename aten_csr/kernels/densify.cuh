@@ -46,17 +46,21 @@ __global__ void __launch_bounds__(kThreads)
       accumulate_tile(job, tile_at(job.tiling, i), shared);
     }
   } else if (blockIdx.x < entry_tiles) {
-    for_each_value(job.a, tile_entries, [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t k) {
-      T value = job.a.template values_of<T>(matrix)[entry * job.a.inner + k];
-      if constexpr (Job::kAdds) value = job.combine(*job.x.template at<T>(matrix, row, col, k), widen(value));
-      *job.out.template at<T>(matrix, row, col, k) = value;
-    });
+    for_each_value(job.a, tile_entries,
+                   [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t k) {
+                     T value = job.a.template values_of<T>(matrix)[entry * job.a.inner + k];
+                     if constexpr (Job::kAdds)
+                       value = job.combine(*job.x.template at<T>(matrix, row, col, k), widen(value));
+                     *job.out.template at<T>(matrix, row, col, k) = value;
+                   });
   }
 }
 
 inline Addend classify_addend(const Densify& job) {
   const int bytes = element_bytes(job.dtype);
-  const auto misalignment = [](const Strided& view) { return reinterpret_cast<uintptr_t>(view.data) % kPackBytes; };
+  const auto misalignment = [](const Strided& view) {
+    return reinterpret_cast<uintptr_t>(view.data) % kPackBytes;
+  };
   if (is_flat(job.x, job) && misalignment(job.x) == misalignment(job.out)) return Addend::Flat;
   const bool packed = has_packed_rows(job.x, job.a.cols, bytes) && misalignment(job.out) == 0;
   return packed ? Addend::PackedRows : Addend::Scattered;
@@ -72,8 +76,8 @@ void densify(const Densify& untyped, const Tiling& tiling, void* workspace, cons
     count_disorder(job.a, counts, queue);
     const int tile_entries = choose_tile_entries(job.a, queue);
     const int64_t entry_tiles = count_entry_tiles(job.a, tile_entries);
-    launch_follower<write_stored<Job>>(std::max(entry_tiles, slow_blocks), tiling.tile_bytes, queue, job, counts,
-                                       tile_entries, entry_tiles);
+    launch_follower<write_stored<Job>>(std::max(entry_tiles, slow_blocks), tiling.tile_bytes, queue, job,
+                                       counts, tile_entries, entry_tiles);
   } else if (can_write_tiles(job)) {
     auto* needs_repair = static_cast<uint8_t*>(workspace);
     write_tiles<<<grid_size(tiling.tiles), kThreads, tiling.tile_bytes, queue.stream>>>(

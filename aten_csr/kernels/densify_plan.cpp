@@ -19,7 +19,8 @@ Tiling plan_tiles(const Densify& job, const Queue& queue) {
     tiling.tile_rows = std::min({capacity / tiling.width, rows_to_fill_device, int64_t{kThreads}});
     tiling.tile_width = tiling.width;
   } else {
-    tiling.tile_width = round_up(ceil_div(tiling.width, ceil_div(tiling.width, capacity)), kLineBytes / bytes);
+    tiling.tile_width =
+        round_up(ceil_div(tiling.width, ceil_div(tiling.width, capacity)), kLineBytes / bytes);
     tiling.pieces = ceil_div(tiling.width, tiling.tile_width);
   }
   tiling.tiles = ceil_div(tiling.rows, tiling.tile_rows) * tiling.pieces;

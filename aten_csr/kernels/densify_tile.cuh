@@ -72,7 +72,8 @@ __device__ __forceinline__ void add_to_shared(A* sum, A value) {
   }
 }
 
-// Per output element: the sum and number of its entries, and the first one's bits, which stand if it is alone.
+// Per output element: the sum and number of its entries, and the first one's bits, which stand if it is
+// alone.
 template <typename T>
 struct Cell {
   Acc<T> sum;
@@ -118,7 +119,8 @@ __device__ __forceinline__ void write_window(const Job& job, const Tile& window,
     if (job.stored_only && cell.count == 0) continue;
     const OutputRow at = output_row(job, window.first_row + i / window.width);
     const int64_t flat_col = window.first_col + i % window.width;
-    const int64_t col = job.a.inner == 1 ? flat_col : flat_col / job.a.inner, k = flat_col - col * job.a.inner;
+    const int64_t col = job.a.inner == 1 ? flat_col : flat_col / job.a.inner,
+                  k = flat_col - col * job.a.inner;
     T& out = *job.out.template at<T>(at.matrix, at.row, col, k);
     if constexpr (Job::kAdds) {
       out = job.combine(*job.x.template at<T>(at.matrix, at.row, col, k),

@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(kScanThreads) running_sum_kernel(int64_t* coun
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    fetch_kernel(const DenseScan scan, const uint32_t* mask, const int64_t* ends, int64_t nnz, IndexArray crow,
-                 IndexArray col, T* values) {
+    fetch_kernel(const DenseScan scan, const uint32_t* mask, const int64_t* ends, int64_t nnz,
+                 IndexArray crow, IndexArray col, T* values) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   __shared__ uint16_t positions[kTile];
@@ -132,7 +132,8 @@ __global__ void __launch_bounds__(kThreads)
     if (values != nullptr) values[first_entry + i] = __ldg(x + position);
     int64_t column = first_col + position;
     if (column >= scan.cols) {
-      column = scan.cols >= kTile ? column - scan.cols : static_cast<unsigned>(column) % static_cast<unsigned>(scan.cols);
+      column = scan.cols >= kTile ? column - scan.cols
+                                  : static_cast<unsigned>(column) % static_cast<unsigned>(scan.cols);
     }
     col.set(first_entry + i, column);
   }
@@ -160,20 +161,22 @@ __global__ void __launch_bounds__(kThreads)
 void count_nonzeros(const DenseScan& scan, uint32_t* mask, int64_t* ends, const Queue& queue) {
   const unsigned tiles = grid_size(scan.batch * scan.tiles());
   dispatch_bits(element_bytes(scan.dtype), [&](auto bits) {
-    mask_kernel<decltype(bits)><<<tiles, kThreads, 0, queue.stream>>>(scan, significant_bits(scan.dtype), mask, ends);
+    mask_kernel<decltype(bits)>
+        <<<tiles, kThreads, 0, queue.stream>>>(scan, significant_bits(scan.dtype), mask, ends);
   });
   running_sum_kernel<<<1, kScanThreads, 0, queue.stream>>>(ends, tiles);
 }
 
-void fetch_nonzeros(const DenseScan& scan, const uint32_t* mask, const int64_t* ends, int64_t nnz, IndexArray crow,
-                    IndexArray col, void* values, const Queue& queue) {
+void fetch_nonzeros(const DenseScan& scan, const uint32_t* mask, const int64_t* ends, int64_t nnz,
+                    IndexArray crow, IndexArray col, void* values, const Queue& queue) {
   dispatch_bits(element_bytes(scan.dtype), [&](auto bits) {
     fetch_kernel<<<grid_size(scan.batch * scan.tiles()), kThreads, 0, queue.stream>>>(
         scan, mask, ends, nnz, crow, col, static_cast<decltype(bits)*>(values));
   });
 }
 
-void mark_nonzero_runs(Dtype dtype, const void* x, int64_t runs, int64_t inner, uint8_t* marks, const Queue& queue) {
+void mark_nonzero_runs(Dtype dtype, const void* x, int64_t runs, int64_t inner, uint8_t* marks,
+                       const Queue& queue) {
   cudaMemsetAsync(marks, 0, runs, queue.stream);
   dispatch_bits(element_bytes(dtype), [&](auto bits) {
     mark_kernel<<<striding_grid(runs * inner, queue), kThreads, 0, queue.stream>>>(

@@ -22,10 +22,11 @@ struct DenseScan {
 void count_nonzeros(const DenseScan& scan, uint32_t* mask, int64_t* ends, const Queue& queue);
 
 // Every matrix has `nnz` non-zeros. `values` may be null.
-void fetch_nonzeros(const DenseScan& scan, const uint32_t* mask, const int64_t* ends, int64_t nnz, IndexArray crow,
-                    IndexArray col, void* values, const Queue& queue);
+void fetch_nonzeros(const DenseScan& scan, const uint32_t* mask, const int64_t* ends, int64_t nnz,
+                    IndexArray crow, IndexArray col, void* values, const Queue& queue);
 
 // Sets marks[i] if any of the i-th run of `inner` elements is non-zero, else clears it.
-void mark_nonzero_runs(Dtype dtype, const void* x, int64_t runs, int64_t inner, uint8_t* marks, const Queue& queue);
+void mark_nonzero_runs(Dtype dtype, const void* x, int64_t runs, int64_t inner, uint8_t* marks,
+                       const Queue& queue);
 
 }  // namespace aten_csr::kernels

@@ -46,7 +46,7 @@ struct MmPlan {
 
   // Merge: a group takes `share` of the path, so a block takes `tile`.
   int row_weight, share, tile;
-  int64_t tiles;     // Per matrix.
+  int64_t tiles;    // Per matrix.
   bool cuts_first;  // Search for the tiles' borders once, in a launch of its own.
 
   // Rows: a team is one or more groups. A row longer than `long_row` is left to the whole block.

@@ -99,11 +99,13 @@ struct PackedLanes : Columns<Summing<T>, Pack<T>::kSize, true> {
   // A thread past the last column reads the first, so that the loop needs no test for it.
   __device__ PackedLanes(const Product& p, int64_t matrix, int64_t slab, int group_log2)
       : Base(p, matrix, slab, group_log2),
-        b(reinterpret_cast<const uint4*>(p.b.at<T>(matrix, 0) +
-                                         (this->count > 0 ? this->first : (slab << group_log2) * Pack<T>::kSize))) {}
+        b(reinterpret_cast<const uint4*>(
+            p.b.at<T>(matrix, 0) + (this->count > 0 ? this->first : (slab << group_log2) * Pack<T>::kSize))) {
+  }
 
   __device__ Entry stage(const Product& p, int64_t col, T value) const {
-    return {widen(value), static_cast<uint32_t>(col) * static_cast<uint32_t>(p.b.row_stride / Pack<T>::kSize)};
+    return {widen(value),
+            static_cast<uint32_t>(col) * static_cast<uint32_t>(p.b.row_stride / Pack<T>::kSize)};
   }
 
   __device__ __forceinline__ void add(const Product&, typename Base::Partial& partial, const Entry* entries,
@@ -120,7 +122,8 @@ struct PackedLanes : Columns<Summing<T>, Pack<T>::kSize, true> {
     for (int u = 0; u < kStepEntries; ++u) {
       const auto row = bit_cast<Pack<T>>(rows[u]);
 #pragma unroll
-      for (int j = 0; j < Pack<T>::kSize; ++j) Summing<T>::add(partial.states[j], factors[u], row.items[j], 0);
+      for (int j = 0; j < Pack<T>::kSize; ++j)
+        Summing<T>::add(partial.states[j], factors[u], row.items[j], 0);
     }
   }
 };

@@ -7,13 +7,14 @@ void mm_merge(const Product& product, const MmPlan& plan, void* workspace, const
     launch_merge<typename decltype(lanes)::Type>(product, plan, workspace, queue);
   };
   if (is_extreme(product.reduction)) {
-    dispatch_real_floats(product.dtype,
-                         [&](auto tag) { launch(Tag<SpreadLanes<Maximising<typename decltype(tag)::Type>>>{}); });
+    dispatch_real_floats(product.dtype, [&](auto tag) {
+      launch(Tag<SpreadLanes<Maximising<typename decltype(tag)::Type>>>{});
+    });
   } else if (is_real_float(product.dtype)) {
     dispatch_real_sums(product, plan, launch);
   } else {
-    dispatch_multipliable(product.dtype,
-                          [&](auto tag) { launch(Tag<SpreadLanes<Summing<typename decltype(tag)::Type>>>{}); });
+    dispatch_multipliable(
+        product.dtype, [&](auto tag) { launch(Tag<SpreadLanes<Summing<typename decltype(tag)::Type>>>{}); });
   }
 }
 

@@ -35,8 +35,8 @@ static __global__ void __launch_bounds__(kThreads) find_borders(const Csr a, con
 // For each group, the combined parts that earlier groups of the block hold of its `first_row`. On return the
 // last group's `tail` is the whole block's part of its `last_row`. `scratch` must be free to overwrite.
 template <typename Partial>
-__device__ __forceinline__ Partial carry_across_groups(Partial& tail, int first_row, int last_row, int group_log2,
-                                                       Partial* scratch) {
+__device__ __forceinline__ Partial carry_across_groups(Partial& tail, int first_row, int last_row,
+                                                       int group_log2, Partial* scratch) {
   __shared__ int warp_rows[kThreads / kWarp];
   const int group = 1 << group_log2, lane = lane_id(), warp = warp_id(), member = lane & (group - 1);
   for (int distance = group; distance < kWarp; distance *= 2) {
@@ -73,7 +73,10 @@ ATEN_CSR_HOST_DEVICE int staging_bytes(const MmPlan& plan) {
 #endif
 
 template <typename Lanes>
-__global__ void __launch_bounds__(kThreads, resident_blocks(Lanes::kColumns == 1 ? SINGLE_BLOCKS : sizeof(typename Lanes::State) > 4 ? 2 : MERGE_BLOCKS))
+__global__ void __launch_bounds__(kThreads,
+                                  resident_blocks(Lanes::kColumns == 1                ? SINGLE_BLOCKS
+                                                  : sizeof(typename Lanes::State) > 4 ? 2
+                                                                                      : MERGE_BLOCKS))
     multiply_tiles(const TypedProduct<typename Lanes::T> p, const MmPlan plan,
                    const MergeBuffers<typename Lanes::State> buffers) {
   using Partial = typename Lanes::Partial;
@@ -83,7 +86,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Lanes::kColumns == 1
   const int group_log2 = Lanes::kColumns == 1 ? 0 : plan.group_log2, weight = plan.row_weight;
   // All tiles of a slab run before the next slab, so that its columns of `b` stay in L2.
   const unsigned tiles = plan.tiles, slabs = plan.slabs;
-  const int64_t tile = blockIdx.x % tiles, slab = blockIdx.x / tiles % slabs, matrix = blockIdx.x / tiles / slabs;
+  const int64_t tile = blockIdx.x % tiles, slab = blockIdx.x / tiles % slabs,
+                matrix = blockIdx.x / tiles / slabs;
   const Lanes lanes(p, matrix, slab, group_log2);
 
   await_leader();
@@ -99,7 +103,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Lanes::kColumns == 1
     __syncthreads();
   }
   const Cut begin = cuts[0], end = cuts[1];
-  if (begin.entry < 0 || end.entry < begin.entry || end.entry > p.a.nnz || end.row < begin.row ||
+  // The tile may begin partway through the weight of a row's end.
+  const int64_t lead = tile * plan.tile - (begin.entry + weight * begin.row);
+  if (!in_range(lead, weight) || begin.entry < 0 || end.entry < begin.entry || end.entry > p.a.nnz ||
+      end.row < begin.row ||
       (end.entry - begin.entry) + (end.row - begin.row) * weight > plan.tile + weight) {
     return assert_indices(false);
   }
@@ -126,8 +133,6 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Lanes::kColumns == 1
   }
   if (!__syncthreads_and(valid)) return assert_indices(valid);
 
-  // The tile may begin partway through the weight of a row's end.
-  const int lead = tile * plan.tile - (begin.entry + weight * begin.row);
   const int from = lead + (threadIdx.x >> group_log2) * plan.share, to = from + plan.share;
   const int first_row = first_past(0, rows, [&](int r) { return ends[r] + weight * (r + 1) > from; });
   int row = first_row, entry = smaller(from - weight * row, ends[row]);
@@ -205,20 +210,23 @@ void launch_merge(const Product& product, const MmPlan& plan, void* workspace, c
   const auto part = [&](size_t offset) -> void* { return static_cast<char*>(workspace) + offset; };
   auto* cuts = plan.cuts_first ? static_cast<Cut*>(part(layout.cuts)) : nullptr;
   const MergeBuffers<State> buffers{cuts, static_cast<Seam*>(part(layout.seams)),
-                                    static_cast<State*>(part(layout.heads)), static_cast<State*>(part(layout.tails))};
+                                    static_cast<State*>(part(layout.heads)),
+                                    static_cast<State*>(part(layout.tails))};
   const int64_t blocks = p.a.batch * plan.slabs * plan.tiles;
   const size_t shared_bytes =
       staging_bytes<Lanes>(plan) + (kThreads / kWarp << plan.group_log2) * sizeof(typename Lanes::Partial);
   if (plan.cuts_first) {
     const int64_t warps = p.a.patterns() * (plan.tiles + 1);
-    find_borders<<<grid_size(ceil_div(warps * kWarp, kThreads)), kThreads, 0, queue.stream>>>(p.a, plan, cuts);
+    find_borders<<<grid_size(ceil_div(warps * kWarp, kThreads)), kThreads, 0, queue.stream>>>(p.a, plan,
+                                                                                              cuts);
     launch_follower<multiply_tiles<Lanes>>(blocks, shared_bytes, queue, p, plan, buffers);
   } else {
     multiply_tiles<Lanes><<<grid_size(blocks), kThreads, shared_bytes, queue.stream>>>(p, plan, buffers);
   }
   const int64_t warps = p.a.batch * plan.tiles * ceil_div(p.n, kWarp);
-  launch_follower<close_seams<typename Lanes::Reducer>>(ceil_div(warps * kWarp, kThreads), 0, queue, p, plan.tiles,
-                                                        ceil_log2(std::min<int64_t>(p.n, kWarp)), buffers);
+  launch_follower<close_seams<typename Lanes::Reducer>>(ceil_div(warps * kWarp, kThreads), 0, queue, p,
+                                                        plan.tiles, ceil_log2(std::min<int64_t>(p.n, kWarp)),
+                                                        buffers);
 }
 
 }  // namespace aten_csr::kernels

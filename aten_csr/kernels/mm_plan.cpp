@@ -30,8 +30,10 @@ void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
   const int64_t teams = p.a.batch * p.a.rows * plan.slabs, mean_row = p.a.nnz / p.a.rows;
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMostRowsThreads;
   plan.team_log2 = plan.group_log2;
-  while (plan.team_log2 < ceil_log2(kWarp) && (teams << (plan.team_log2 + 1)) <= device_threads) ++plan.team_log2;
-  plan.threads = mean_row >= 64 && (teams << plan.team_log2) * 4 >= device_threads * 3 ? kMostRowsThreads : kThreads;
+  while (plan.team_log2 < ceil_log2(kWarp) && (teams << (plan.team_log2 + 1)) <= device_threads)
+    ++plan.team_log2;
+  plan.threads =
+      mean_row >= 64 && (teams << plan.team_log2) * 4 >= device_threads * 3 ? kMostRowsThreads : kThreads;
   plan.long_row = std::max<int64_t>(4 * mean_row, 8 * kStepEntries << (plan.team_log2 - plan.group_log2));
 }
 
@@ -65,7 +67,8 @@ MergeWorkspace mm_workspace(const Product& p, const MmPlan& plan) {
   if (plan.kernel != MmKernel::Merge) return {};
   constexpr size_t kPairBytes = 2 * sizeof(int64_t);
   const size_t state_bytes = is_extreme(p.reduction) ? kPairBytes : std::max(element_bytes(p.dtype), 4);
-  const size_t tiles = p.a.batch * plan.tiles, partial_bytes = round_up(tiles * p.n * state_bytes, kPackBytes);
+  const size_t tiles = p.a.batch * plan.tiles,
+               partial_bytes = round_up(tiles * p.n * state_bytes, kPackBytes);
   const size_t seams = (tiles + p.a.batch) * kPairBytes, heads = seams + tiles * kPairBytes;
   return {0, seams, heads, heads + partial_bytes, heads + 2 * partial_bytes};
 }

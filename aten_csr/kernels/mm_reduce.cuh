@@ -61,7 +61,8 @@ struct Summing {
       for (int j = 0; j < kCount; ++j) {
         if (j >= count) continue;
         const State addend = widen(c[j * step * p.c.col_stride]);
-        states[j] = kIsComplex<T> && !p.scales_c ? addend + states[j] : multiply_add(p.beta_value, addend, states[j]);
+        states[j] =
+            kIsComplex<T> && !p.scales_c ? addend + states[j] : multiply_add(p.beta_value, addend, states[j]);
       }
     }
 #pragma unroll

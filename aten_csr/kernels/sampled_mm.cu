@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kThreads)
   const EntryTile tile = find_entry_tile(p.a, plan.round_entries() * plan.rounds);
   const int group = 1 << plan.group_log2, member = threadIdx.x & (group - 1), leader = lane_id() - member;
   const int64_t units = p.depth / Unit::kSize;
-  const int64_t x_step = Unit::kSize == 1 ? p.x.col_stride : 1, y_step = Unit::kSize == 1 ? p.y.col_stride : 1;
+  const int64_t x_step = Unit::kSize == 1 ? p.x.col_stride : 1,
+                y_step = Unit::kSize == 1 ? p.y.col_stride : 1;
   bool valid = true;
   for (int64_t base = tile.entries.begin; base < tile.entries.end; base += plan.round_entries()) {
     // Each entry is located by one member, which also writes its result. The others stand in for row 0.
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
         for (int64_t k = member; k < units; k += group) {
 #pragma unroll
-          for (int u = 0; u < kTogether; ++u) add(u, load_cached(x[u] + k * x_step), load_cached(y[u] + k * y_step));
+          for (int u = 0; u < kTogether; ++u)
+            add(u, load_cached(x[u] + k * x_step), load_cached(y[u] + k * y_step));
         }
       }
       // Two exchanges leave member m with sum m % 4 alone, which then takes one shuffle a level.
@@ -72,12 +74,14 @@ __global__ void __launch_bounds__(kThreads)
         return (member & bit ? high : low) + shuffle(member & bit ? low : high, lane_id() ^ bit);
       };
       Acc<T> sum = fold(fold(sums[0], sums[1], 1), fold(sums[2], sums[3], 1), 2);
-      for (int distance = kTogether; distance < group; distance *= 2) sum = sum + shuffle(sum, lane_id() ^ distance);
+      for (int distance = kTogether; distance < group; distance *= 2)
+        sum = sum + shuffle(sum, lane_id() ^ distance);
       if (member / kTogether == first / kTogether) result = sum;
     }
     if (!owns) continue;
     if (scales) result = alpha * result;
-    if (p.a.values != nullptr) result = multiply_add(beta, widen(p.a.values_of<T>(tile.matrix)[entry]), result);
+    if (p.a.values != nullptr)
+      result = multiply_add(beta, widen(p.a.values_of<T>(tile.matrix)[entry]), result);
     static_cast<T*>(p.out)[tile.matrix * p.a.nnz + entry] = narrow<T>(result);
   }
   assert_indices(valid);
@@ -102,8 +106,8 @@ template <typename T, typename Unit>
 void launch(const SampledProduct& p, const Queue& queue) {
   const SampledPlan plan = plan_sampled(p.a.batch * p.a.nnz, p.depth / Unit::kSize, queue);
   const unsigned blocks = grid_size(count_entry_tiles(p.a, plan.round_entries() * plan.rounds));
-  sampled_kernel<T, Unit><<<blocks, kThreads, 0, queue.stream>>>(p, plan, number_as<Acc<T>>(p.alpha),
-                                                                 number_as<Acc<T>>(p.beta), !p.alpha.is_one());
+  sampled_kernel<T, Unit><<<blocks, kThreads, 0, queue.stream>>>(
+      p, plan, number_as<Acc<T>>(p.alpha), number_as<Acc<T>>(p.beta), !p.alpha.is_one());
 }
 
 }  // namespace

@@ -189,7 +189,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(TILE_BLOCKS))
   const int packs = (shift + tile.rows * tile.width + Pack<T>::kSize - 1) / Pack<T>::kSize;
 #ifdef TILE_PREFETCH
   if (Job::kAdds && addend == Addend::Flat) {
-    for (int i = threadIdx.x * (TILE_PREFETCH / sizeof(T)); i < tile.rows * tile.width; i += kThreads * (TILE_PREFETCH / sizeof(T)))
+    for (int i = threadIdx.x * (TILE_PREFETCH / sizeof(T)); i < tile.rows * tile.width;
+         i += kThreads * (TILE_PREFETCH / sizeof(T)))
       asm volatile("prefetch.global.L2 [%0];" ::"l"(addend_at(job, addend, tile, i)));
   }
 #endif
@@ -197,7 +198,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(TILE_BLOCKS))
 
   bool valid = true;
   const bool is_piece = job.tiling.pieces > 1;
-  bool tidy = !(is_piece ? list_piece_of_row(job, tile, list, valid) : list_whole_rows(job, tile, list, valid));
+  bool tidy =
+      !(is_piece ? list_piece_of_row(job, tile, list, valid) : list_whole_rows(job, tile, list, valid));
   if (tidy) job.a.col.visit([&](auto* cols) { tidy = scatter_entries(job, tile, list, cols, cells, valid); });
   if (is_piece && threadIdx.x == 0) needs_repair[blockIdx.x] = !tidy;
   if (tidy) {

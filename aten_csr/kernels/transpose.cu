@@ -40,7 +40,9 @@ struct Sorter {
     return bytes;
   }
 
-  size_t workspace_bytes() { return 2 * padded_count() * (sizeof(Word) + sizeof(Payload)) + sort(nullptr, 0, nullptr); }
+  size_t workspace_bytes() {
+    return 2 * padded_count() * (sizeof(Word) + sizeof(Payload)) + sort(nullptr, 0, nullptr);
+  }
 
   __device__ void put(int64_t pattern, int64_t entry, int64_t row, int64_t col, const void* values) const {
     Word cargo = entry;
@@ -53,9 +55,11 @@ struct Sorter {
 };
 
 template <typename Word>
-__global__ void __launch_bounds__(kThreads) list_csr(const Csr a, int tile_entries, const Sorter<Word> sorter) {
+__global__ void __launch_bounds__(kThreads)
+    list_csr(const Csr a, int tile_entries, const Sorter<Word> sorter) {
   for_each_value(a, tile_entries, [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t) {
-    sorter.put(matrix, entry, col, row, a.values_of<char>(0) + matrix * a.values_stride * sorter.to.value_bytes);
+    sorter.put(matrix, entry, col, row,
+               a.values_of<char>(0) + matrix * a.values_stride * sorter.to.value_bytes);
   });
   assert_rows(a);
 }
@@ -87,11 +91,13 @@ __global__ void __launch_bounds__(kThreads) unpack(const Sorter<Word> sorter) {
   for (int64_t i = grid_threads() - 1 - grid_thread(); i < to.patterns * (to.rows + 1); i += grid_threads()) {
     const int64_t pattern = i / (to.rows + 1), key = i - pattern;
     const Word* keys = sorter.keys + pattern * to.nnz;
-    to.crow.set(i, first_past<int64_t>(0, to.nnz, [&](int64_t e) { return static_cast<int64_t>(keys[e]) >= key; }));
+    to.crow.set(
+        i, first_past<int64_t>(0, to.nnz, [&](int64_t e) { return static_cast<int64_t>(keys[e]) >= key; }));
   }
 }
 
-__global__ void __launch_bounds__(kThreads) compress_kernel(IndexArray row, int64_t nnz, int64_t rows, IndexArray crow) {
+__global__ void __launch_bounds__(kThreads)
+    compress_kernel(IndexArray row, int64_t nnz, int64_t rows, IndexArray crow) {
   bool valid = true;
   for (int64_t e = grid_thread(); e < nnz; e += grid_threads()) {
     valid &= in_range(row[e], rows) && (e == 0 || row[e - 1] <= row[e]);
@@ -126,7 +132,8 @@ size_t regroup_workspace_bytes(const Regroup& to) {
 void transpose(const Csr& a, const Regroup& to, void* workspace, const Queue& queue) {
   with_sorter(to, workspace, [&](auto sorter) {
     const int tile_entries = choose_tile_entries(a, queue);
-    list_csr<<<grid_size(count_entry_tiles(a, tile_entries)), kThreads, 0, queue.stream>>>(a, tile_entries, sorter);
+    list_csr<<<grid_size(count_entry_tiles(a, tile_entries)), kThreads, 0, queue.stream>>>(a, tile_entries,
+                                                                                           sorter);
     sort_and_unpack(sorter, queue);
   });
 }
@@ -140,7 +147,8 @@ void sort_coo(IndexArray row, IndexArray col, const void* values, const Regroup&
 }
 
 void compress_sorted_rows(IndexArray row, int64_t nnz, int64_t rows, IndexArray crow, const Queue& queue) {
-  compress_kernel<<<striding_grid(std::max(nnz, rows), queue), kThreads, 0, queue.stream>>>(row, nnz, rows, crow);
+  compress_kernel<<<striding_grid(std::max(nnz, rows), queue), kThreads, 0, queue.stream>>>(row, nnz, rows,
+                                                                                            crow);
 }
 
 }  // namespace aten_csr::kernels

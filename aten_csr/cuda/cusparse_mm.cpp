@@ -1,0 +1,119 @@
+#include "aten_csr/cuda/cusparse_mm.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDADataType.h>
+#include <ATen/cuda/Exceptions.h>
+#include <cusparse.h>
+
+#include <memory>
+
+namespace aten_csr::cuda {
+namespace {
+
+using SparseDescriptor = std::unique_ptr<cusparseSpMatDescr, decltype(&cusparseDestroySpMat)>;
+using DenseDescriptor = std::unique_ptr<cusparseDnMatDescr, decltype(&cusparseDestroyDnMat)>;
+
+void* element_at(const at::Tensor& tensor, int64_t offset) {
+  return const_cast<char*>(static_cast<const char*>(tensor.const_data_ptr())) +
+         offset * tensor.element_size();
+}
+
+cudaDataType data_type(const at::Tensor& tensor) {
+  return at::cuda::ScalarTypeToCudaDataType(tensor.scalar_type());
+}
+
+bool is_row_major(const Dense& x) {
+  return (x.cols == 1 || x.col_stride == 1) && (x.rows == 1 || x.row_stride >= x.cols);
+}
+
+bool is_describable(const Dense& x) {
+  return is_row_major(x) || is_row_major(x.transposed());
+}
+
+SparseDescriptor describe(const Sparse& a, int64_t matrix) {
+  const cusparseIndexType_t index =
+      a.col.scalar_type() == at::kLong ? CUSPARSE_INDEX_64I : CUSPARSE_INDEX_32I;
+  cusparseSpMatDescr_t descriptor = nullptr;
+  TORCH_CUDASPARSE_CHECK(cusparseCreateCsr(
+      &descriptor, a.rows, a.cols, a.nnz, element_at(a.crow, matrix * a.crow_stride),
+      element_at(a.col, matrix * a.col_stride), element_at(a.values, matrix * a.values_stride), index, index,
+      CUSPARSE_INDEX_BASE_ZERO, data_type(a.values)));
+  return {descriptor, cusparseDestroySpMat};
+}
+
+DenseDescriptor describe(const Dense& x, int64_t matrix) {
+  const bool by_rows = is_row_major(x);
+  const Dense lines = by_rows ? x : x.transposed();
+  cusparseDnMatDescr_t descriptor = nullptr;
+  TORCH_CUDASPARSE_CHECK(cusparseCreateDnMat(&descriptor, x.rows, x.cols,
+                                             lines.rows == 1 ? lines.cols : lines.row_stride,
+                                             element_at(x.data, matrix * x.batch_stride), data_type(x.data),
+                                             by_rows ? CUSPARSE_ORDER_ROW : CUSPARSE_ORDER_COL));
+  return {descriptor, cusparseDestroyDnMat};
+}
+
+// cuSPARSE reads the real or complex number that the compute type says from the start of this.
+union Factor {
+  float single[2];
+  double twice[2];
+
+  Factor(const c10::Scalar& scalar, at::ScalarType dtype) {
+    const auto value = scalar.toComplexDouble();
+    if (c10::toRealValueType(dtype) == at::kDouble) {
+      twice[0] = value.real(), twice[1] = value.imag();
+    } else {
+      single[0] = value.real(), single[1] = value.imag();
+    }
+  }
+};
+
+void multiply_in_place(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
+                       const Launch& launch) {
+  constexpr auto kPlain = CUSPARSE_OPERATION_NON_TRANSPOSE;
+  constexpr auto kRepeatable = CUSPARSE_SPMM_CSR_ALG3;
+  const Factor alpha(options.alpha, out.data.scalar_type()),
+      beta(options.c ? options.beta : 0, out.data.scalar_type());
+  const cusparseHandle_t handle = at::cuda::getCurrentCUDASparseHandle();
+  for (int64_t matrix = 0; matrix < out.batch; ++matrix) {
+    const SparseDescriptor left = describe(a, matrix);
+    const DenseDescriptor right = describe(b, matrix), result = describe(out, matrix);
+    size_t bytes = 0;
+    TORCH_CUDASPARSE_CHECK(cusparseSpMM_bufferSize(handle, kPlain, kPlain, &alpha, left.get(), right.get(),
+                                                   &beta, result.get(), data_type(out.data), kRepeatable,
+                                                   &bytes));
+    const c10::DataPtr workspace = launch.workspace(bytes);
+    TORCH_CUDASPARSE_CHECK(cusparseSpMM(handle, kPlain, kPlain, &alpha, left.get(), right.get(), &beta,
+                                        result.get(), data_type(out.data), kRepeatable, workspace.get()));
+  }
+}
+
+}  // namespace
+
+bool cusparse_mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
+                 const Launch& launch) {
+  const at::ScalarType dtype = out.data.scalar_type(), wide = at::toOpMathType(dtype);
+  TORCH_CHECK_VALUE(options.reduce == Reduce::Sum, "backend=\"cusparse\" can only sum; use backend=\"auto\"");
+  TORCH_CHECK_VALUE(!c10::isIntegralType(dtype, /*includeBool=*/true), "backend=\"cusparse\" does not take ",
+                    dtype, "; use backend=\"auto\"");
+  if (a.nnz == 0) return false;
+  TORCH_CHECK_VALUE(kernels::ceil_div(a.nnz, a.rows) <= a.cols,
+                    "backend=\"cusparse\" takes no more entries than the matrix has positions; "
+                    "sum the duplicates with torch_csr.canonicalize, or use backend=\"auto\"");
+  check_indices(a);  // cuSPARSE trusts them.
+
+  // Half types get a float32 result, or cuSPARSE would round each part of a row.
+  const bool writes_out = wide == dtype && is_describable(out);
+  const Dense result =
+      writes_out ? out : Dense::contiguous(launch.empty({out.numel()}, wide), out.batch, out.rows, out.cols);
+  if (!options.c) {
+    result.as_tensor().zero_();
+  } else if (!options.c->is_same_view(result)) {
+    result.as_tensor().copy_(options.c->as_tensor());
+  }
+  multiply_in_place(a, is_describable(b) ? b : repack(b, launch), options, result, launch);
+  if (!writes_out) out.as_tensor().copy_(result.as_tensor());
+  return true;
+}
+
+}  // namespace aten_csr::cuda

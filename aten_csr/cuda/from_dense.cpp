@@ -1,0 +1,77 @@
+#include "aten_csr/kernels/from_dense.h"
+
+#include <c10/cuda/CUDAFunctions.h>
+
+#include "aten_csr/cuda/launch.h"
+
+namespace aten_csr::cuda {
+namespace {
+
+Dense as_contiguous(const Dense& x, const Launch& launch) {
+  if (x.is_contiguous()) return x;
+  if (x.inner == 1 && x.row_stride == 1 && (x.batch == 1 || x.batch_stride != 0)) return repack(x, launch);
+  return Dense::contiguous(x.as_tensor().contiguous(), x.batch, x.rows, x.cols, x.inner);
+}
+
+// The entries of each matrix. This is the one sync.
+int64_t read_count(const kernels::DenseScan& scan, const at::Tensor& ends, const Launch& launch) {
+  if (scan.batch == 1) {
+    int64_t nnz = 0;
+    c10::cuda::memcpy_and_sync(&nnz, ends.const_data_ptr<int64_t>() + scan.tiles() - 1, sizeof(nnz),
+                               cudaMemcpyDeviceToHost, launch.queue().stream);
+    return nnz;
+  }
+  const at::Tensor on_host = ends.select(1, -1).contiguous().cpu();
+  const int64_t* totals = on_host.const_data_ptr<int64_t>();
+  for (int64_t m = 1; m < scan.batch; ++m) {
+    TORCH_CHECK(totals[m] - totals[m - 1] == totals[0],
+                "Expect the same number of specified elements per batch, but matrix 0 has ", totals[0],
+                " and matrix ", m, " has ", totals[m] - totals[m - 1]);
+  }
+  return totals[0];
+}
+
+}  // namespace
+
+ThreeTensors from_dense(const Dense& strided, at::ScalarType index_dtype, bool batched, bool hybrid) {
+  const Launch launch(strided.data);
+  const auto allocate = [&](int64_t count, at::ScalarType dtype, bool has_inner) {
+    const int64_t sizes[] = {strided.batch, count, strided.inner};
+    return launch.empty(at::IntArrayRef(sizes + !batched, sizes + 2 + has_inner), dtype);
+  };
+  const at::ScalarType dtype = strided.data.scalar_type();
+  at::Tensor crow = allocate(strided.rows + 1, index_dtype, false);
+  if (strided.numel() == 0)
+    return {crow.zero_(), allocate(0, index_dtype, false), allocate(0, dtype, hybrid)};
+
+  const Dense x = as_contiguous(strided, launch);
+  kernels::DenseScan scan{dtype_of(x.data), x.data.const_data_ptr(), x.batch, x.rows, x.cols};
+  const int64_t positions = x.batch * x.rows * x.cols;
+  const c10::DataPtr marks = launch.workspace(x.inner > 1 ? positions : 0);
+  if (x.inner > 1) {
+    kernels::mark_nonzero_runs(scan.dtype, scan.x, positions, x.inner, static_cast<uint8_t*>(marks.get()),
+                               launch.queue());
+    scan.dtype = kernels::Dtype::Bool;
+    scan.x = marks.get();
+  }
+  const c10::DataPtr mask_memory = launch.workspace(scan.batch * scan.words() * sizeof(uint32_t));
+  auto* mask = static_cast<uint32_t*>(mask_memory.get());
+  const at::Tensor ends = launch.empty({scan.batch, scan.tiles()}, at::kLong);
+  kernels::count_nonzeros(scan, mask, ends.mutable_data_ptr<int64_t>(), launch.queue());
+  launch.check();
+
+  const int64_t nnz = read_count(scan, ends, launch);
+  TORCH_CHECK(index_dtype == at::kLong || std::max(nnz, x.cols - 1) <= INT32_MAX,
+              "int32 indices cannot hold ", nnz, " entries in ", x.cols,
+              " columns; use index_dtype=torch.int64");
+  at::Tensor col = allocate(nnz, index_dtype, false), values = allocate(nnz, dtype, hybrid);
+  kernels::fetch_nonzeros(scan, mask, ends.const_data_ptr<int64_t>(), nnz, index_array(crow),
+                          index_array(col), x.inner > 1 ? nullptr : values.mutable_data_ptr(),
+                          launch.queue());
+  launch.check();
+  if (x.inner > 1)
+    gather({crow, col, {}, x.batch, x.rows, x.cols, nnz, x.inner, x.rows + 1, nnz, 0}, x, values);
+  return {std::move(crow), std::move(col), std::move(values)};
+}
+
+}  // namespace aten_csr::cuda

@@ -1,0 +1,145 @@
+#include "aten_csr/kernels/mm.h"
+
+#include <atomic>
+
+#include "aten_csr/cuda/cusparse_mm.h"
+#include "aten_csr/cuda/launch.h"
+#include "aten_csr/cuda/transpose.h"
+#include "aten_csr/kernels/copy.h"
+
+namespace aten_csr::cuda {
+namespace {
+
+using kernels::MmKernel;
+
+struct Strategy {
+  const char* name;
+  kernels::MmChoice choice;
+};
+
+const Strategy kAutomatic{"auto", {}};
+const Strategy kStrategies[] = {
+    {"merge", {MmKernel::Merge, false}},
+    {"merge_spread", {MmKernel::Merge, true}},
+    {"rows", {MmKernel::Rows, false}},
+    {"rows_spread", {MmKernel::Rows, true}},
+};
+std::atomic<const Strategy*> forced_strategy{&kAutomatic};
+
+// Less scratch memory than this is not worth a second pass over the entries.
+constexpr int64_t kFreeBytes = 1 << 20;
+constexpr int64_t kPanelStep = 32;
+
+kernels::Reduction reduction_of(Reduce reduce) {
+  using kernels::Reduction;
+  if (reduce == Reduce::Sum) return Reduction::Sum;
+  if (reduce == Reduce::Mean) return Reduction::Mean;
+  return reduce == Reduce::Amax ? Reduction::Amax : Reduction::Amin;
+}
+
+int64_t sparse_bytes(const kernels::Product& p) {
+  const int64_t index_bytes = p.a.col.is_64_bit ? 8 : 4;
+  return p.a.patterns() * ((p.a.rows + p.a.nnz) * index_bytes + p.a.nnz * kernels::element_bytes(p.dtype));
+}
+
+int64_t matrices_of_b(const kernels::Product& p) {
+  return p.b.batch_stride == 0 ? 1 : p.a.batch;
+}
+
+int64_t bytes_per_column_of_b(const kernels::Product& p) {
+  return matrices_of_b(p) * p.a.cols * kernels::element_bytes(p.dtype);
+}
+
+// The product for `width` of the columns, from `first` on.
+kernels::Product panel_of(kernels::Product p, int64_t first, int64_t width) {
+  for (kernels::Strided* view : {&p.b, &p.c, &p.out}) {
+    if (view->data == nullptr) continue;
+    view->data = static_cast<char*>(view->data) + first * view->col_stride * kernels::element_bytes(p.dtype);
+  }
+  if (p.winners.data != nullptr) p.winners = p.winners + first;
+  p.n = std::min(width, p.n - first);
+  return p;
+}
+
+// The workspace grows with the columns, so a very wide product goes in panels.
+void multiply(const kernels::Product& p, const Launch& launch) {
+  const kernels::MmPlan plan = kernels::plan_mm(p, launch.queue(), forced_strategy.load()->choice);
+  if (plan.kernel == MmKernel::Rows) return kernels::mm_rows(p, plan, launch.queue());
+  const int64_t bytes = kernels::mm_workspace(p, plan).bytes;
+  if (bytes > std::max(kFreeBytes, (sparse_bytes(p) + p.n * bytes_per_column_of_b(p)) / 2) &&
+      p.n > kPanelStep) {
+    const int64_t half = kernels::round_up(p.n / 2, kPanelStep);
+    multiply(panel_of(p, 0, half), launch);
+    return multiply(panel_of(p, half, p.n), launch);
+  }
+  const c10::DataPtr workspace = launch.workspace(bytes);
+  kernels::mm_merge(p, plan, workspace.get(), launch.queue());
+}
+
+// A column-major `b` costs a whole memory access for each element, so it is turned a panel at a time where
+// its rows are reused. A panel is a small part of `b` and no larger than `a`. 0 means to read `b` as it is.
+int64_t columns_to_repack(const kernels::Product& p) {
+  if (p.b.col_stride <= 1 || p.b.row_stride == 0 || p.a.nnz == 0 || p.a.nnz < p.a.cols) return 0;
+  const int64_t column_bytes = bytes_per_column_of_b(p);
+  const int64_t budget = std::min(sparse_bytes(p), std::max(p.n * column_bytes / 4, kFreeBytes));
+  const int64_t fitting = budget / column_bytes, pack = kernels::kPackBytes / kernels::element_bytes(p.dtype);
+  if (fitting >= p.n) return p.n;
+  if (budget < kFreeBytes) return 0;
+  return fitting - fitting % (fitting >= kPanelStep ? kPanelStep : pack);
+}
+
+void multiply_repacked(const kernels::Product& p, int64_t width, const Launch& launch) {
+  const c10::DataPtr copy = launch.workspace(width * bytes_per_column_of_b(p));
+  for (int64_t first = 0; first < p.n; first += width) {
+    kernels::Product panel = panel_of(p, first, width);
+    kernels::repack(panel.b, matrices_of_b(p), p.a.cols, panel.n, kernels::element_bytes(p.dtype), copy.get(),
+                    launch.queue());
+    panel.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * panel.n, panel.n};
+    multiply(panel, launch);
+  }
+}
+
+void multiply_untransposed(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out) {
+  if (a.cols == 0 && a.nnz > 0) return check_indices(a);
+  const Launch launch(out.data);
+  if (options.backend == MmBackend::Cusparse && cusparse_mm(a, b, options, out, launch)) return;
+  const kernels::Product product{dtype_of(out.data),
+                                 csr_of(a),
+                                 strided_of(b),
+                                 options.c ? strided_of(*options.c) : kernels::Strided{},
+                                 strided_of(out),
+                                 out.cols,
+                                 number_of(options.alpha),
+                                 number_of(options.beta),
+                                 reduction_of(options.reduce),
+                                 index_array(options.winners),
+                                 out.cols};
+  const int64_t width = columns_to_repack(product);
+  width > 0 ? multiply_repacked(product, width, launch) : multiply(product, launch);
+  launch.check();
+}
+
+}  // namespace
+
+void mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out, Output) {
+  if (out.numel() == 0) return check_indices(a);
+  if (options.transposed) return multiply_untransposed(transpose_with_values(a), b, options, out);
+  multiply_untransposed(a, b, options, out);
+}
+
+std::vector<std::string> mm_strategies() {
+  std::vector<std::string> names;
+  for (const Strategy& strategy : kStrategies) names.emplace_back(strategy.name);
+  return names;
+}
+
+void force_mm_strategy(const std::string& name) {
+  const Strategy* found = name == kAutomatic.name ? &kAutomatic : nullptr;
+  for (const Strategy& strategy : kStrategies) {
+    if (name == strategy.name) found = &strategy;
+  }
+  TORCH_CHECK_VALUE(found != nullptr, "there is no product strategy called '", name, "'");
+  forced_strategy = found;
+}
+
+}  // namespace aten_csr::cuda
