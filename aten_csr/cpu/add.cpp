@@ -43,23 +43,22 @@ void add_zeros(const Sum<T> sum, const T* x, T* out, const Line line) {
 }
 
 template <typename T>
-void add_entries(const Sum<T> sum, const CanonicalRows& rows, const Piece& piece, const Dense& x,
-                 const T* from, const Dense& out, T* to) {
-  const Strides x_strides(x), out_strides(out);
-  from += piece.matrix * x_strides.batch;
-  to += piece.matrix * out_strides.batch;
-  if (out.inner == 1) {
-    rows.for_each_entry<T>(piece, [=](int64_t row, int64_t col, const T* value) {
-      to[out_strides.at(0, row, col)] = sum(from[x_strides.at(0, row, col)], *value);
-    });
+void add_entries(const Sum<T> sum, const Run& run, const T* values, const Dense& x, const T* from,
+                 const Dense& out, T* to) {
+  int64_t out_offsets[kRunEntries], own_offsets[kRunEntries];
+  const bool alike = Strides(x) == Strides(out);
+  run.locate(Strides(out), out_offsets);
+  if (!alike) run.locate(Strides(x), own_offsets);
+  const int64_t* x_offsets = alike ? out_offsets : own_offsets;
+  const int64_t count = run.count, inner = out.inner, x_step = x.inner_stride, out_step = out.inner_stride;
+  if (inner == 1) {
+    for (int64_t i = 0; i < count; ++i) to[out_offsets[i]] = sum(from[x_offsets[i]], values[i]);
   } else {
-    rows.for_each_entry<T>(piece, [=, inner = out.inner](int64_t row, int64_t col, const T* values) {
-      const T* x_cell = from + x_strides.at(0, row, col);
-      T* out_cell = to + out_strides.at(0, row, col);
-      for (int64_t i = 0; i < inner; ++i) {
-        out_cell[i * out_strides.inner] = sum(x_cell[i * x_strides.inner], values[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t j = 0; j < inner; ++j) {
+        to[out_offsets[i] + j * out_step] = sum(from[x_offsets[i] + j * x_step], values[i * inner + j]);
       }
-    });
+    }
   }
 }
 
@@ -73,10 +72,13 @@ void add_as(Dense x, const Sum<T> sum, const Sparse& a, const CanonicalRows& row
   }
   T* to = mutable_elements_of<T>(out.data);
   const T* from = elements_of<T>(x.data);
-  const auto entries = [&](const Piece& piece) {
-    vectorized<kMaxVectorBytes<T>>([&](auto) { add_entries(sum, rows, piece, x, from, out, to); });
+  const auto entries = [&](const Run& run) {
+    vectorized<kMaxVectorBytes<T>>(
+        [&](auto) { add_entries(sum, run, rows.values<T>(run), x, from, out, to); });
   };
-  if (entries_only) return for_each_piece(a, scatter_cost(a), entries);
+  if (entries_only) {
+    return for_each_piece(a, scatter_cost(a), [&](const Piece& piece) { rows.for_each_run(piece, entries); });
+  }
   const auto background = [&](const Line& line) {
     vectorized<kMaxVectorBytes<T>>([&](auto) { add_zeros(sum, from, to, line); });
   };

@@ -1,8 +1,7 @@
 // The rows of a sparse matrix as to_dense and add need them: checked, sorted and free of duplicates.
 #pragma once
 
-#include "aten_csr/cpu/indices.h"
-#include "aten_csr/cpu/parallel.h"
+#include "aten_csr/cpu/runs.h"
 
 namespace aten_csr::cpu {
 
@@ -15,19 +14,13 @@ class CanonicalRows {
   // The entries of one row whose columns lie in [col_begin, col_end).
   Piece find(int64_t matrix, int64_t row, int64_t col_begin, int64_t col_end) const;
 
-  // Calls `visit(row, column, the entry's values)` for the entries of `piece`.
-  template <typename T, typename Visit>
-  void for_each_entry(const Piece piece, const Visit visit) const {
-    const IndexArray begin = begin_of(piece.matrix), end = end_of(piece.matrix),
-                     col = col_of(a_, piece.matrix);
-    const T* values = values_of<T>(a_, piece.matrix);
-    const int64_t inner = a_.inner;
-    for (int64_t row = piece.row_begin; row < piece.row_end; ++row) {
-      const int64_t stop = piece.clip_end(end[row]);
-      for (int64_t entry = piece.clip_begin(begin[row]); entry < stop; ++entry) {
-        visit(row, col[entry], values + entry * inner);
-      }
-    }
+  void for_each_run(const Piece& piece, c10::function_ref<void(const Run&)> visit) const {
+    cpu::for_each_run(piece, begin_of(piece.matrix), end_of(piece.matrix), col_of(a_, piece.matrix), visit);
+  }
+
+  template <typename T>
+  const T* values(const Run& run) const {
+    return values_of<T>(a_, run.matrix) + run.first * a_.inner;
   }
 
  private:

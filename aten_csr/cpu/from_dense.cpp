@@ -8,15 +8,15 @@
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/runs.h"
 #include "aten_csr/cpu/simd.h"
-#include "aten_csr/cpu/tiles.h"
 #include "aten_csr/cpu/transpose.h"
 
 namespace aten_csr::cpu {
 namespace {
 
 // A cell is one position of a matrix, numbered along the rows. A chunk of cells is one task.
-constexpr int64_t kWordCells = 64, kChunkCells = 16384, kRunCells = 1024;
+constexpr int64_t kWordCells = 64, kChunkCells = 16384, kFlagCells = 256;
 
 // The bits of a 64-bit word of elements that make them non-zero: all but the signs of types that have -0.0.
 uint64_t magnitude_bits(at::ScalarType dtype) {
@@ -44,17 +44,19 @@ template <typename T>
 void flag_cells(const Dense& x, int64_t matrix, int64_t begin, int64_t count, uint64_t magnitude,
                 uint8_t* __restrict flags) {
   const Strides strides(x);
-  const int64_t inner = x.inner;
+  const int64_t inner = x.inner, inner_step = x.inner_stride;
   const bool rows_adjoin = x.row_stride == x.cols * x.col_stride;
   for (int64_t row = begin / x.cols, col = begin % x.cols; count > 0; ++row, col = 0) {
     const T* cells = elements_of<T>(x.data) + strides.at(matrix, row, col);
     const int64_t run = rows_adjoin ? count : std::min(count, x.cols - col);
     if (inner == 1 && strides.col == 1) {
+      for (uint64_t byte = 0; byte < run * sizeof(T); byte += kCacheLine)
+        prefetch(cells, byte + kStreamAheadBytes);
       for (int64_t i = 0; i < run; ++i) flags[i] = is_nonzero(cells[i], magnitude);
     } else {
       for (int64_t i = 0; i < run; ++i) {
         int64_t j = 0;
-        while (j < inner && !is_nonzero(cells[i * strides.col + j * strides.inner], magnitude)) ++j;
+        while (j < inner && !is_nonzero(cells[i * strides.col + j * inner_step], magnitude)) ++j;
         flags[i] = j < inner;
       }
     }
@@ -81,10 +83,10 @@ template <typename T>
 int64_t mask_chunk(const Dense& x, int64_t matrix, int64_t begin, int64_t end, uint64_t magnitude,
                    uint64_t* mask) {
   int64_t found = 0;
-  for (; begin < end; begin += kRunCells) {
-    alignas(64) uint8_t flags[kRunCells];
-    const int64_t count = std::min(kRunCells, end - begin);
-    if (count < kRunCells) std::memset(flags, 0, kRunCells);
+  for (; begin < end; begin += kFlagCells) {
+    alignas(64) uint8_t flags[kFlagCells];
+    const int64_t count = std::min(kFlagCells, end - begin);
+    if (count < kFlagCells) std::memset(flags, 0, kFlagCells);
     flag_cells<T>(x, matrix, begin, count, magnitude, flags);
     for (int64_t i = 0; i < count; i += kWordCells) {
       const uint64_t word = pack_flags(flags + i);
@@ -95,47 +97,60 @@ int64_t mask_chunk(const Dense& x, int64_t matrix, int64_t begin, int64_t end, u
   return found;
 }
 
-// Lists the set bits of `count` cells, and may write up to 4 places more.
-int64_t list_cells(const uint64_t* mask, int64_t count, uint16_t* cells) {
-  int64_t found = 0;
-  for (int64_t first = 0; first < count; first += kWordCells) {
-    uint64_t word = *mask++;
-    uint16_t* next = cells + found;
-    found += __builtin_popcountll(word);
-    do {  // Four at a time, wanted or not, since a branch for each bit is unpredictable.
-      for (int i = 0; i < 4; ++i) {
-        *next++ = first + __builtin_ctzll(word | uint64_t{1} << 63);
-        word &= word - 1;
-      }
-    } while (word != 0);
+// The non-zeros of a chunk, numbered from its first cell.
+struct Nonzeros {
+  int64_t count = 0;
+  uint16_t cells[kChunkCells + 4];
+  uint16_t before_word[kChunkCells / kWordCells];
+
+  void list(const uint64_t* mask, int64_t words) {
+    for (int64_t w = 0; w < words; ++w) {
+      uint64_t word = mask[w];
+      uint16_t* next = cells + count;
+      before_word[w] = count;
+      count += __builtin_popcountll(word);
+      do {  // Four at a time, wanted or not, since a branch for each bit is unpredictable.
+        for (int i = 0; i < 4; ++i) {
+          *next++ = w * kWordCells + __builtin_ctzll(word | uint64_t{1} << 63);
+          word &= word - 1;
+        }
+      } while (word != 0);
+    }
   }
-  return found;
-}
+
+  int64_t before(const uint64_t* mask, uint64_t cell) const {
+    const uint64_t lower = (uint64_t{1} << cell % kWordCells) - 1;
+    return before_word[cell / kWordCells] + __builtin_popcountll(mask[cell / kWordCells] & lower);
+  }
+};
 
 // Writes the entries among the cells [begin, end), from `entry` on, and the starts of the rows that start
 // there.
 template <typename T, typename Index>
 void fetch_chunk(const Dense& x, int64_t matrix, int64_t begin, int64_t end, const uint64_t* mask,
                  int64_t entry, Index* crow, Index* col, T* values) {
-  uint16_t cells[kChunkCells + 4];
-  const int64_t found =
-      vectorized<kAvx2Bytes>([&](auto) { return list_cells(mask + begin / kWordCells, end - begin, cells); });
   const Strides strides(x);
-  const int64_t cols = x.cols, inner = x.inner;
-  const T* data = elements_of<T>(x.data);
-  int64_t i = 0;
-  for (int64_t row = begin / cols; row * cols < end; ++row) {
-    const int64_t row_start = row * cols - begin;
-    if (row_start >= 0) crow[row] = entry;
-    for (; i < found && cells[i] < row_start + cols; ++i, ++entry) {
-      const int64_t column = cells[i] - row_start;
-      const T* cell = data + strides.at(matrix, row, column);
-      col[entry] = column;
-      if (inner == 1) {
-        values[entry] = *cell;
-      } else {
-        for (int64_t j = 0; j < inner; ++j) values[entry * inner + j] = cell[j * strides.inner];
-      }
+  const int64_t cols = x.cols, inner = x.inner, inner_step = x.inner_stride, first_row = begin / cols,
+                first_col = begin % cols;
+  mask += begin / kWordCells;
+  Nonzeros nonzeros;
+  nonzeros.list(mask, ceil_div(end - begin, kWordCells));
+  for (int64_t row = ceil_div(begin, cols); row * cols < end; ++row) {
+    crow[row] = entry + nonzeros.before(mask, row * cols - begin);
+  }
+  // A chunk spans at most two long rows. For short ones, dividing by multiplying is exact.
+  const int64_t reciprocal = ceil_div(int64_t{1} << 32, cols), count = nonzeros.count;
+  const T* data = elements_of<T>(x.data) + strides.at(matrix, first_row, 0);
+  for (int64_t i = 0; i < count; ++i, ++entry) {
+    const int64_t place = first_col + nonzeros.cells[i];
+    const int64_t row = cols >= kChunkCells ? place >= cols : place * reciprocal >> 32,
+                  column = place - row * cols;
+    const T* cell = data + strides.at(0, row, column);
+    col[entry] = column;
+    if (inner == 1) {
+      values[entry] = *cell;
+    } else {
+      for (int64_t j = 0; j < inner; ++j) values[entry * inner + j] = cell[j * inner_step];
     }
   }
 }
@@ -206,9 +221,11 @@ class Compressor {
     dispatch_size(x_.data.element_size(), [&](auto tag) {
       auto* values = mutable_elements_of<typename decltype(tag)::type>(a.values);
       for_each_range(a.batch, cells_, chunk_cells_, [&](int64_t matrix, int64_t begin, int64_t end) {
-        fetch_chunk(x_, matrix, begin, end, elements_of<uint64_t>(mask_) + matrix * words_,
-                    first_entry(matrix, begin), crow + matrix * a.crow_stride, col + matrix * a.col_stride,
-                    values + matrix * a.values_stride);
+        vectorized<kAvx2Bytes>([&](auto) {
+          fetch_chunk(x_, matrix, begin, end, elements_of<uint64_t>(mask_) + matrix * words_,
+                      first_entry(matrix, begin), crow + matrix * a.crow_stride, col + matrix * a.col_stride,
+                      values + matrix * a.values_stride);
+        });
       });
     });
   }
@@ -221,8 +238,8 @@ class Compressor {
 
 // Reading along the columns and transposing the entries beats striding through memory.
 bool is_better_read_by_columns(const Dense& x) {
-  return x.inner == 1 && x.row_stride == 1 && x.col_stride > 1 && x.rows >= kWordCells &&
-         x.cols >= kWordCells && std::max(x.rows, x.cols) <= std::numeric_limits<int32_t>::max();
+  return x.inner == 1 && x.row_stride == 1 && x.col_stride > 1 && x.rows >= 4 &&
+         x.rows * x.cols >= kChunkCells && std::max(x.rows, x.cols) <= std::numeric_limits<int32_t>::max();
 }
 
 }  // namespace

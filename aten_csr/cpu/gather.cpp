@@ -1,26 +1,21 @@
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
-#include "aten_csr/cpu/tiles.h"
+#include "aten_csr/cpu/runs.h"
 
 namespace aten_csr::cpu {
 namespace {
 
 template <typename T>
-void gather_piece(const Sparse& pattern, const Piece piece, const Dense& x, T* out) {
-  const IndexArray crow = crow_of(pattern, piece.matrix), col = col_of(pattern, piece.matrix);
-  const Strides strides(x);
-  const int64_t inner = x.inner;
+void gather_run(const Run& run, const Dense& x, T* out) {
+  int64_t offsets[kRunEntries];
+  run.locate(Strides(x), offsets);
   const T* from = elements_of<T>(x.data);
-  out += piece.matrix * pattern.nnz * inner;
-  for (int64_t row = piece.row_begin; row < piece.row_end; ++row) {
-    const int64_t stop = piece.clip_end(crow[row + 1]);
-    for (int64_t entry = piece.clip_begin(crow[row]); entry < stop; ++entry) {
-      const T* cell = from + strides.at(piece.matrix, row, col[entry]);
-      if (inner == 1) {
-        out[entry] = *cell;
-      } else {
-        for (int64_t i = 0; i < inner; ++i) out[entry * inner + i] = cell[i * strides.inner];
-      }
+  const int64_t count = run.count, inner = x.inner, step = x.inner_stride;
+  if (inner == 1) {
+    for (int64_t i = 0; i < count; ++i) out[i] = from[offsets[i]];
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t j = 0; j < inner; ++j) out[i * inner + j] = from[offsets[i] + j * step];
     }
   }
 }
@@ -32,8 +27,11 @@ void gather(const Sparse& pattern, const Dense& x, const at::Tensor& out) {
   if (out.numel() == 0) return;
   dispatch_size(out.element_size(), [&](auto tag) {
     auto* data = mutable_elements_of<typename decltype(tag)::type>(out);
-    for_each_piece(pattern, scatter_cost(pattern),
-                   [&](const Piece& piece) { gather_piece(pattern, piece, x, data); });
+    for_each_piece(pattern, scatter_cost(pattern), [&](const Piece& piece) {
+      for_each_run(pattern, piece, [&](const Run& run) {
+        gather_run(run, x, data + (run.matrix * pattern.nnz + run.first) * x.inner);
+      });
+    });
   });
 }
 

@@ -6,9 +6,10 @@
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/pack.h"
 #include "aten_csr/cpu/row_products.h"
+#include "aten_csr/cpu/runs.h"
 #include "aten_csr/cpu/simd.h"
-#include "aten_csr/cpu/tiles.h"
 #include "aten_csr/cpu/transpose.h"
 
 namespace aten_csr::cpu {
@@ -18,7 +19,6 @@ constexpr int64_t kSlabColumns = 512;
 constexpr int64_t kBlockResults = 8192;
 // A longer row is summed in segments of this length, which threads can share.
 constexpr int64_t kBlockEntries = 8192;
-constexpr int64_t kCachedBytes = 1 << 20;
 
 // Whole rows of the product, in the columns [first, first + width).
 struct Block {
@@ -143,13 +143,23 @@ class Product {
         const std::lock_guard<std::mutex> lock(long_rows_mutex_);
         long_rows_.push_back(block);
       } else if (direct) {
-        char* corner = out_data_ + Strides(out_).at(all.matrix, row, block.first) * element_bytes_;
-        sum_rows(prepare(block, corner, out_.row_stride));
+        sum_rows(prepare(block, corner_of(block), out_.row_stride));
       } else {
         sum_rows(prepare(block, sums.get(), block.width));
-        arithmetic_.finish(block, sums.get());
+        finish(block, sums.get());
       }
     }
+  }
+
+  void finish(const Block& block, char* sums) const {
+    if (!arithmetic_.sums_are_final || out_.row_stride != 1) return arithmetic_.finish(block, sums);
+    pack_rows(sums, {1, block.width}, corner_of(block), out_.col_stride, block.width,
+              block.rows.row_end - block.rows.row_begin, element_bytes_);
+  }
+
+  char* corner_of(const Block& block) const {
+    return out_data_ +
+           Strides(out_).at(block.rows.matrix, block.rows.row_begin, block.first) * element_bytes_;
   }
 
   void run_long_rows() {
@@ -234,15 +244,28 @@ void multiply(const Sparse& a, bool checked, const Dense& b, const MmOptions& op
   Product(a, checked, b, options, out, arithmetic).run();
 }
 
+// Whether copying a result costs less than reading the columns from memory once more to check them first.
+bool is_cheaper_via_copy(const Sparse& a, const Dense& out) {
+  const int64_t column_bytes = a.patterns() * a.nnz * a.col.element_size();
+  return column_bytes > kCachedBytes && column_bytes > 3 * out.numel() * out.data.element_size();
+}
+
 }  // namespace
 
 void mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out, Output output) {
+  if (output == Output::Visible && !options.transposed && is_cheaper_via_copy(a, out)) {
+    const at::Tensor result = allocate({out.batch, out.rows, out.cols, 1}, out.data.scalar_type());
+    mm(a, b, options, Dense::contiguous(result, out.batch, out.rows, out.cols), Output::Fresh);
+    out.as_tensor().copy_(result);
+    return;
+  }
   const bool check_first = output == Output::Visible || options.transposed || out.numel() == 0;
   check_first ? check_indices(a) : check_crow(a);
   if (out.numel() == 0) return;
   prefer_huge_pages(out);
   const Sparse left = options.transposed ? transposed(a) : a;
-  const Dense right = with_contiguous_rows(b);
+  const Dense right = b.cols == 1 && a.nnz >= b.rows ? with_contiguous_rows(b.transposed()).transposed()
+                                                     : with_contiguous_rows(b);
   dispatch_number("mm", out.data.scalar_type(), [&](auto tag) {
     multiply<typename decltype(tag)::type>(left, check_first, right, options, out);
   });

@@ -8,26 +8,63 @@
 namespace aten_csr::cpu {
 namespace {
 
-constexpr int kMaxVectors = 8;
-constexpr int64_t kCacheLine = 64;
+struct Sum {
+  static constexpr int kMaxVectors = 8;
+  static constexpr bool kAnyOrder = true;
 
-// Sums the columns [first, first + count) in `Vectors` registers. If `count` does not fill them, the last
+  template <typename Acc>
+  Acc start(bool /*empty*/) const {
+    return 0;
+  }
+  template <int Bytes, typename V, typename Acc>
+  void fold(V& sum, Acc value, const V& factor) const {
+    sum += value * factor;
+  }
+  template <typename V>
+  void finish(V&) const {}
+};
+
+// Amin is Amax of the negated products, negated again.
+template <typename Acc>
+struct Extreme {
+  static constexpr int kMaxVectors = 4;
+  static constexpr bool kAnyOrder = false;
+  Acc sign;
+
+  template <typename>
+  Acc start(bool empty) const {
+    return empty ? sign * 0 : -std::numeric_limits<Acc>::infinity();
+  }
+  template <int Bytes, typename V>
+  void fold(V& best, Acc value, const V& factor) const {
+    const V product = sign * value * factor;
+    keep_larger(Constant<Bytes>{}, best, product);
+  }
+  template <typename V>
+  void finish(V& best) const {
+    best *= sign;
+  }
+};
+
+// Reduces the columns [first, first + count) in `Vectors` registers. If `count` does not fill them, the last
 // overlaps the one before it, so there is no remainder loop.
-template <int Bytes, int Lanes, int Vectors, typename T, typename Index>
-void sum_in_registers(const RowProducts& job, const Index* col, int64_t first, int64_t count) {
+template <int Bytes, int Lanes, int Vectors, typename T, typename Reduction, typename Columns>
+void reduce_in_registers(const RowProducts& job, const Reduction reduction, const Columns col, int64_t first,
+                         int64_t count) {
   using Acc = Accumulator<T>;
   using V = Vector<Acc, Lanes>;
-  constexpr int kChains = Vectors == 1 ? 2 : 1;  // Independent sums hide the latency of an addition.
+  // Independent sums hide the latency of an addition.
+  constexpr int kChains = Vectors == 1 && Reduction::kAnyOrder ? 2 : 1;
   constexpr int64_t kSpan = Vectors * Lanes * sizeof(T), kAhead = Vectors <= 2 ? 16 : 8;
   const Piece piece = job.piece;
-  const Index* crow = job.crow.as<Index>();
+  const IndexArray crow = job.crow;
   const T *values = static_cast<const T*>(job.values), *b = static_cast<const T*>(job.b) + first;
   const int64_t b_stride = job.b_stride, results_stride = job.results_stride, last = count - Lanes;
-  const int64_t prefetch_end = job.prefetch && Lanes > 1 ? job.nnz - kAhead : 0;
+  const int64_t prefetch_end = job.prefetch ? job.nnz - kAhead : 0;
   Acc* results = static_cast<Acc*>(job.results) + first;
   const auto offset = [=](int vector) { return vector == Vectors - 1 && vector > 0 ? last : vector * Lanes; };
 
-  const auto add_entry = [&](V* sums, int64_t entry) {
+  const auto fold_entry = [&](V* partial, int64_t entry) {
     if (Lanes > 1 && entry < prefetch_end) {
       const uint64_t ahead = static_cast<uint64_t>(col[entry + kAhead]) * b_stride * sizeof(T);
 #pragma GCC unroll 8
@@ -40,56 +77,109 @@ void sum_in_registers(const RowProducts& job, const Index* col, int64_t first, i
     for (int vector = 0; vector < Vectors; ++vector) {
       V factor;
       load<Bytes>(factor, b_row + offset(vector));
-      sums[vector] += value * factor;
+      reduction.template fold<Bytes>(partial[vector], value, factor);
     }
   };
 
+  int64_t entry = piece.entry_begin;
   for (int64_t row = piece.row_begin; row < piece.row_end; ++row, results += results_stride) {
-    V sums[kChains * Vectors] = {};
-    int64_t entry = piece.clip_begin(crow[row]);
     const int64_t stop = piece.clip_end(crow[row + 1]);
+    V partial[kChains * Vectors];
+#pragma GCC unroll 8
+    for (V& vector : partial) vector = reduction.template start<Acc>(entry == stop) - V{};
     for (; entry + kChains <= stop; entry += kChains) {
-      add_entry(sums, entry);
-      if constexpr (kChains == 2) add_entry(sums + 1, entry + 1);
+      fold_entry(partial, entry);
+      if constexpr (kChains == 2) fold_entry(partial + 1, entry + 1);
     }
     if constexpr (kChains == 2) {
-      if (entry < stop) add_entry(sums, entry);
-      sums[0] += sums[1];
+      if (entry < stop) fold_entry(partial, entry++);
+      partial[0] += partial[1];
     }
 #pragma GCC unroll 8
     for (int vector = 0; vector < Vectors; ++vector) {
-      const V sum = sums[vector];
-      std::memcpy(results + offset(vector), &sum, sizeof(V));
+      V result = partial[vector];
+      reduction.finish(result);
+      std::memcpy(results + offset(vector), &result, sizeof(V));
     }
   }
 }
 
 // Picks the widest vector that `count` columns fill, and the fewest of them that cover those.
-template <int Bytes, int Lanes, int Vectors, typename T, typename Index>
-void sum_columns(const RowProducts& job, const Index* col, int64_t first, int64_t count) {
+template <int Bytes, int Lanes, int Vectors, typename T, typename Reduction, typename Columns>
+void reduce_columns(const RowProducts& job, Reduction reduction, Columns col, int64_t first, int64_t count) {
   if constexpr (Lanes > 1 && Vectors == 1) {
-    if (count < Lanes) return sum_columns<Bytes, Lanes / 2, 1, T>(job, col, first, count);
+    if (count < Lanes) return reduce_columns<Bytes, Lanes / 2, 1, T>(job, reduction, col, first, count);
   }
-  constexpr int kMost = Lanes * sizeof(Accumulator<T>) == Bytes ? kMaxVectors : std::min(Lanes, 2);
+  constexpr int kMost = Lanes * sizeof(Accumulator<T>) == Bytes ? Reduction::kMaxVectors : std::min(Lanes, 2);
   if constexpr (Vectors < kMost) {
-    if (count > Lanes * Vectors) return sum_columns<Bytes, Lanes, Vectors + 1, T>(job, col, first, count);
+    if (count > Lanes * Vectors)
+      return reduce_columns<Bytes, Lanes, Vectors + 1, T>(job, reduction, col, first, count);
   }
-  sum_in_registers<Bytes, Lanes, Vectors, T>(job, col, first, count);
+  reduce_in_registers<Bytes, Lanes, Vectors, T>(job, reduction, col, first, count);
 }
 
+template <typename T, typename Reduction, typename Columns>
+void reduce_reals(const RowProducts& job, Reduction reduction, Columns col) {
+  vectorized([&](auto bytes) {
+    constexpr int kBytes = decltype(bytes)::value, kLanes = kBytes / sizeof(Accumulator<T>);
+    for (int64_t first = 0, count = 0; first < job.width; first += count) {
+      const int64_t left = job.width - first;
+      count = std::min<int64_t>(left, Reduction::kMaxVectors * kLanes);
+      if (left > count && left < count + kLanes) count /= 2;  // Leave the next round a full vector.
+      reduce_columns<kBytes, kLanes, 1, T>(job, reduction, col, first, count);
+    }
+  });
+}
+
+// The product with one contiguous vector, where the lanes run along a row's entries.
 template <int Bytes, typename T, typename Index>
-void sum_reals(const RowProducts& job, const Index* col) {
-  constexpr int kLanes = Bytes / sizeof(Accumulator<T>);
-  for (int64_t first = 0, count = 0; first < job.width; first += count) {
-    const int64_t left = job.width - first;
-    count = std::min<int64_t>(left, kMaxVectors * kLanes);
-    if (left > count && left < count + kLanes) count /= 2;  // Leave the next round a full vector.
-    sum_columns<Bytes, kLanes, 1, T>(job, col, first, count);
+void sum_with_vector(const RowProducts& job, const Index* col) {
+  using Acc = Accumulator<T>;
+  constexpr int kLanes = kPortableBytes / sizeof(Acc);
+  using V = Vector<Acc, kLanes>;
+  const Piece piece = job.piece;
+  const Index* crow = job.crow.as<Index>();
+  const T *values = static_cast<const T*>(job.values), *b = static_cast<const T*>(job.b);
+  Acc* results = static_cast<Acc*>(job.results);
+  const int64_t results_stride = job.results_stride;
+  const auto add_lanes = [&](V& sums, int64_t entry) {
+    V left, right = {};
+    load<Bytes>(left, values + entry);
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Acc factor;
+      load<Bytes>(factor, b + col[entry + lane]);
+      right[lane] = factor;
+    }
+    sums += left * right;
+  };
+  int64_t entry = piece.entry_begin;
+  for (int64_t row = piece.row_begin; row < piece.row_end; ++row, results += results_stride) {
+    const int64_t stop = piece.clip_end(crow[row + 1]);
+    Acc sum = 0;
+    if (entry + 2 * kLanes <= stop) {
+      V even = {}, odd = {};
+      for (; entry + 2 * kLanes <= stop; entry += 2 * kLanes) {
+        prefetch(values, entry * sizeof(T) + kStreamAheadBytes);
+        prefetch(col, entry * sizeof(Index) + kStreamAheadBytes);
+        add_lanes(even, entry);
+        add_lanes(odd, entry + kLanes);
+      }
+      even += odd;
+      sum = sum_lanes<Acc, kLanes>(even);
+    }
+    for (; entry < stop; ++entry) {
+      Acc left, right;
+      load<Bytes>(left, values + entry);
+      load<Bytes>(right, b + col[entry]);
+      sum += left * right;
+    }
+    *results = sum;
   }
 }
 
-// Calls `start(results)` for each row, and then `fold(results, entry, value, row of b)` for each of its
-// entries.
+// For results that stay in memory. Calls `start(offset of the results, whether the row is empty)` for each
+// row, and then `fold(that offset, entry, value, row of b)` for each of its entries.
 template <typename T, typename Start, typename Fold>
 void fold_rows(const RowProducts job, const Start start, const Fold fold) {
   constexpr int64_t kAhead = 8, kMostBytes = 512;
@@ -121,9 +211,8 @@ void sum_in_memory(const RowProducts& job) {
       });
 }
 
-// Amin is Amax of the negated products, negated again.
 template <typename T>
-void find_extremes(const RowProducts& job, Accumulator<T> sign, int64_t no_winner, int64_t* winners) {
+void find_winners(const RowProducts& job, Accumulator<T> sign, int64_t no_winner, int64_t* winners) {
   using Acc = Accumulator<T>;
   Acc* results = static_cast<Acc*>(job.results);
   const int64_t width = job.width;
@@ -131,20 +220,16 @@ void find_extremes(const RowProducts& job, Accumulator<T> sign, int64_t no_winne
       job,
       [=](int64_t offset, bool empty) {
         std::fill_n(results + offset, width, empty ? 0 : -sign * std::numeric_limits<Acc>::infinity());
-        if (winners != nullptr) std::fill_n(winners + offset, width, no_winner);
+        std::fill_n(winners + offset, width, no_winner);
       },
       [=](int64_t offset, int64_t entry, Acc value, const T* __restrict b_row) {
         Acc* __restrict best = results + offset;
-        const auto wins = [=](Acc product, Acc old) {
-          return (sign * product > sign * old) | (product != product);
-        };
-        if (winners != nullptr) {
-          int64_t* __restrict won = winners + offset;
-          for (int64_t i = 0; i < width; ++i) won[i] = wins(value * Acc(b_row[i]), best[i]) ? entry : won[i];
-        }
+        int64_t* __restrict won = winners + offset;
         for (int64_t i = 0; i < width; ++i) {
           const Acc product = value * Acc(b_row[i]);
-          best[i] = wins(product, best[i]) ? product : best[i];
+          const bool wins = (sign * product > sign * best[i]) | (product != product);
+          won[i] = wins ? entry : won[i];
+          best[i] = wins ? product : best[i];
         }
       });
 }
@@ -156,7 +241,8 @@ void sum_rows(const RowProducts& job) {
     using T = typename decltype(tag)::type;
     if constexpr (kIsReal<T>) {
       job.col.visit([&](auto* col) {
-        vectorized([&](auto bytes) { sum_reals<decltype(bytes)::value, T>(job, col); });
+        if (job.width > 1 || job.b_stride != 1) return reduce_reals<T>(job, Sum{}, col);
+        vectorized<kAvx2Bytes>([&](auto bytes) { sum_with_vector<decltype(bytes)::value, T>(job, col); });
       });
     } else {
       vectorized<kAvx2Bytes>([&](auto) { sum_in_memory<T>(job); });
@@ -168,7 +254,9 @@ void find_row_extremes(const RowProducts& job, Reduce reduce, int64_t no_winner,
   dispatch_number("amax and amin", job.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (kIsReal<T>) {
-      vectorized([&](auto) { find_extremes<T>(job, reduce == Reduce::Amax ? 1 : -1, no_winner, winners); });
+      const Accumulator<T> sign = reduce == Reduce::Amax ? 1 : -1;
+      if (winners == nullptr) return reduce_reals<T>(job, Extreme<Accumulator<T>>{sign}, job.col);
+      vectorized([&](auto) { find_winners<T>(job, sign, no_winner, winners); });
     } else {
       refuse_dtype("amax and amin", job.dtype);
     }

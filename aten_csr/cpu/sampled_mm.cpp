@@ -1,96 +1,117 @@
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/pack.h"
+#include "aten_csr/cpu/runs.h"
 #include "aten_csr/cpu/simd.h"
-#include "aten_csr/cpu/tiles.h"
 
 namespace aten_csr::cpu {
 namespace {
 
-constexpr int64_t kAhead = 8, kCacheLine = 64, kMostPrefetchedBytes = 512, kCachedBytes = 1 << 20;
+constexpr int64_t kAhead = 8, kMostPrefetchedBytes = 512;
 
-template <int Bytes, typename V, typename T>
-void add_products(V& sums, const T* x, const T* y) {
-  V left, right;
-  load<Bytes>(left, x);
-  load<Bytes>(right, y);
-  sums += left * right;
-}
+// For each entry of a run, two rows of `depth` elements, given by their offsets.
+template <typename T>
+struct RowPairs {
+  const T *x, *y;
+  const int64_t *x_rows, *y_rows;
+  int64_t count, depth;
+  int64_t prefetched_bytes;  // Of each row of `y`.
+};
 
-// Halves the vector until one lane is left, and takes in the last `count` < Lanes products on the way.
+// Uses the widest vector that `depth` fills. The last one overlaps the one before, and is masked.
 template <int Bytes, int Lanes, typename T>
-Accumulator<T> fold_lanes(const Vector<Accumulator<T>, Lanes>& sums, const T* x, const T* y, int64_t count) {
-  if constexpr (Lanes == 1) {
-    return sums;
-  } else {
-    constexpr int kHalf = Lanes / 2;
-    Vector<Accumulator<T>, kHalf> low, high;
-    std::memcpy(&low, &sums, sizeof(low));
-    std::memcpy(&high, reinterpret_cast<const char*>(&sums) + sizeof(low), sizeof(high));
-    low += high;
-    const int64_t taken = count & kHalf;
-    if (taken != 0) add_products<Bytes>(low, x, y);
-    return fold_lanes<Bytes, kHalf>(low, x + taken, y + taken, count - taken);
+void contiguous_dots(const RowPairs<T> pairs, Accumulator<T>* dots) {
+  if constexpr (Lanes > 1) {
+    if (pairs.depth < Lanes) return contiguous_dots<Bytes, Lanes / 2>(pairs, dots);
   }
-}
+  using Acc = Accumulator<T>;
+  using V = Vector<Acc, Lanes>;
+  using Bits = std::conditional_t<sizeof(Acc) == 8, uint64_t, uint32_t>;
+  const int64_t last = pairs.depth - Lanes, overlap = ceil_div(last, Lanes) * Lanes - last;
+  Bits lanes[Lanes];
+  for (int lane = 0; lane < Lanes; ++lane) lanes[lane] = lane < overlap ? 0 : ~Bits{0};
+  Vector<Bits, Lanes> mask, bits;
+  std::memcpy(&mask, lanes, sizeof(mask));
 
-template <int Bytes, typename T>
-Accumulator<T> contiguous_dot(const T* x, const T* y, int64_t count) {
-  constexpr int kLanes = Bytes / sizeof(Accumulator<T>);
-  Vector<Accumulator<T>, kLanes> even = {}, odd = {};
-  int64_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    add_products<Bytes>(even, x + i, y + i);
-    add_products<Bytes>(odd, x + i + kLanes, y + i + kLanes);
+  for (int64_t i = 0; i < pairs.count; ++i) {
+    if (pairs.prefetched_bytes > 0 && i + kAhead < pairs.count) {
+      const T* ahead = pairs.y + pairs.y_rows[i + kAhead];
+      for (int64_t byte = 0; byte < pairs.prefetched_bytes; byte += kCacheLine) prefetch(ahead, byte);
+    }
+    const T *x = pairs.x + pairs.x_rows[i], *y = pairs.y + pairs.y_rows[i];
+    const auto add_products = [=](V& sums, int64_t at) {
+      V left, right;
+      load<Bytes>(left, x + at);
+      load<Bytes>(right, y + at);
+      sums += left * right;
+    };
+    V even = {}, odd = {};
+    add_products(even, last);
+    std::memcpy(&bits, &even, sizeof(V));
+    bits &= mask;
+    std::memcpy(&even, &bits, sizeof(V));
+    if (Lanes > 1 && last > 0) {
+      int64_t at = 0;
+      for (; at + Lanes < last; at += 2 * Lanes) {
+        add_products(odd, at);
+        add_products(even, at + Lanes);
+      }
+      if (at < last) add_products(odd, at);
+      even += odd;
+    }
+    dots[i] = sum_lanes<Acc, Lanes>(even);
   }
-  if (i + kLanes <= count) {
-    add_products<Bytes>(even, x + i, y + i);
-    i += kLanes;
-  }
-  even += odd;
-  return fold_lanes<Bytes, kLanes>(even, x + i, y + i, count - i);
 }
 
 template <typename T>
-Accumulator<T> strided_dot(const T* x, int64_t x_step, const T* y, int64_t y_step, int64_t count) {
-  Accumulator<T> sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += Accumulator<T>(x[i * x_step]) * Accumulator<T>(y[i * y_step]);
-  return sum;
+void strided_dots(const RowPairs<T> pairs, int64_t x_step, int64_t y_step, Accumulator<T>* dots) {
+  using Acc = Accumulator<T>;
+  for (int64_t i = 0; i < pairs.count; ++i) {
+    const T *x = pairs.x + pairs.x_rows[i], *y = pairs.y + pairs.y_rows[i];
+    Acc sum = 0;
+    for (int64_t at = 0; at < pairs.depth; ++at) sum += Acc(x[at * x_step]) * Acc(y[at * y_step]);
+    dots[i] = sum;
+  }
 }
 
 // The rows of `y_turned` are the columns of `y`.
-template <int Bytes, typename T>
-void sample_piece(const Sparse& a, const Piece piece, const Dense& x, const Dense& y_turned,
-                  Accumulator<T> alpha, Accumulator<T> beta, T* out) {
-  using Acc = Accumulator<T>;
-  const IndexArray crow = crow_of(a, piece.matrix), col = col_of(a, piece.matrix);
-  const Strides x_strides(x), y_strides(y_turned);
-  const int64_t depth = x.cols, bytes = depth * sizeof(T);
-  const bool contiguous = x.has_contiguous_rows() && y_turned.has_contiguous_rows();
-  const int64_t span =
-      contiguous && a.cols * bytes > kCachedBytes ? std::min(bytes, kMostPrefetchedBytes) : 0;
-  const T* values = beta == Acc(0) ? nullptr : values_of<T>(a, piece.matrix);
-  const T* y = elements_of<T>(y_turned.data) + piece.matrix * y_strides.batch;
-  const T* x_row = elements_of<T>(x.data) + x_strides.at(piece.matrix, piece.row_begin, 0);
-  out += piece.matrix * a.nnz;
-  for (int64_t row = piece.row_begin; row < piece.row_end; ++row, x_row += x_strides.row) {
-    const int64_t stop = piece.clip_end(crow[row + 1]);
-    for (int64_t entry = piece.clip_begin(crow[row]); entry < stop; ++entry) {
-      if (span > 0 && entry + kAhead < piece.entry_end) {
-        const int64_t ahead = col[entry + kAhead] * y_strides.row * sizeof(T);
-        for (int64_t byte = 0; byte < span; byte += kCacheLine) prefetch(y, ahead + byte);
-      }
-      const T* y_row = y + col[entry] * y_strides.row;
-      Acc sum = [&] {
-        if constexpr (kIsReal<T>) {
-          if (contiguous) return contiguous_dot<Bytes>(x_row, y_row, depth);
-        }
-        return strided_dot(x_row, x_strides.col, y_row, y_strides.col, depth);
-      }();
-      sum = scaled(alpha, sum);
-      out[entry] = T(values != nullptr ? sum + scaled(beta, Acc(values[entry])) : sum);
+template <typename T>
+void compute_dots(const Run& run, const Dense& x, const Dense& y_turned, Accumulator<T>* dots) {
+  int64_t x_rows[kRunEntries], y_rows[kRunEntries];
+  run.locate(Strides{x.batch_stride, x.row_stride, 0}, x_rows);
+  run.locate(Strides{y_turned.batch_stride, 0, y_turned.row_stride}, y_rows);
+  const int64_t bytes = x.cols * sizeof(T);
+  const int64_t prefetched = y_turned.rows * bytes > kCachedBytes ? std::min(bytes, kMostPrefetchedBytes) : 0;
+  const RowPairs<T> pairs{
+      elements_of<T>(x.data), elements_of<T>(y_turned.data), x_rows, y_rows, run.count, x.cols, prefetched};
+  if constexpr (kIsReal<T>) {
+    if (x.has_contiguous_rows() && y_turned.has_contiguous_rows()) {
+      return vectorized([&](auto width) {
+        constexpr int kBytes = decltype(width)::value;
+        contiguous_dots<kBytes, kBytes / sizeof(Accumulator<T>)>(pairs, dots);
+      });
     }
   }
+  vectorized<kAvx2Bytes>([&](auto) { strided_dots(pairs, x.col_stride, y_turned.col_stride, dots); });
+}
+
+template <typename T>
+void sample(const Sparse& a, const Dense& x, const Dense& y_turned, Accumulator<T> alpha, Accumulator<T> beta,
+            T* out) {
+  using Acc = Accumulator<T>;
+  for_each_piece(a, /*entry_cost=*/4 + x.cols * sizeof(T) / 64, [&](const Piece& piece) {
+    for_each_run(a, piece, [&](const Run& run) {
+      Acc dots[kRunEntries] = {};
+      if (x.cols > 0) compute_dots<T>(run, x, y_turned, dots);
+      T* to = out + run.matrix * a.nnz + run.first;
+      const T* values = beta == Acc(0) ? nullptr : values_of<T>(a, run.matrix) + run.first;
+      for (int64_t i = 0, count = run.count; i < count; ++i) {
+        const Acc product = scaled(alpha, dots[i]);
+        to[i] = T(values != nullptr ? product + scaled(beta, Acc(values[i])) : product);
+      }
+    });
+  });
 }
 
 // Copying an operand pays only if a fair share of its rows is used.
@@ -108,13 +129,7 @@ void sampled_mm(const Sparse& a, const Dense& x, const Dense& y, const c10::Scal
   prefer_huge_pages(Dense::contiguous(out, a.batch, 1, a.nnz));
   dispatch_number("sampled_mm", out.scalar_type(), [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const Accumulator<T> product_factor = to_accumulator<T>(alpha), values_factor = to_accumulator<T>(beta);
-    T* data = mutable_elements_of<T>(out);
-    for_each_piece(a, /*entry_cost=*/6 + x.cols * sizeof(T) / 64, [&](const Piece& piece) {
-      vectorized<kIsReal<T> ? kAvx512Bytes : kAvx2Bytes>([&](auto bytes) {
-        sample_piece<decltype(bytes)::value>(a, piece, left, right, product_factor, values_factor, data);
-      });
-    });
+    sample(a, left, right, to_accumulator<T>(alpha), to_accumulator<T>(beta), mutable_elements_of<T>(out));
   });
 }
 

@@ -120,6 +120,42 @@ void load(V& to, const T* from) {
   }
 }
 
+template <typename T, int Lanes>
+T sum_lanes(const Vector<T, Lanes>& vector) {
+  if constexpr (Lanes == 1) {
+    return vector;
+  } else {
+    Vector<T, Lanes / 2> low, high;
+    std::memcpy(&low, &vector, sizeof(low));
+    std::memcpy(&high, reinterpret_cast<const char*>(&vector) + sizeof(low), sizeof(high));
+    low += high;
+    return sum_lanes<T, Lanes / 2>(low);
+  }
+}
+
+// `best` becomes `other` where that is larger or NaN. GCC fixes the form of a vector comparison before it
+// inlines, so each instruction set needs a function of its own.
+template <typename V>
+void keep_larger(Constant<kPortableBytes>, V& best, const V& other) {
+  best = ((other > best) | (other != other)) ? other : best;
+}
+
+#if defined(__x86_64__)
+template <typename V>
+ATEN_CSR_AVX2 void keep_larger(Constant<kAvx2Bytes>, V& best, const V& other) {
+  best = ((other > best) | (other != other)) ? other : best;
+}
+
+template <typename V>
+ATEN_CSR_AVX512 void keep_larger(Constant<kAvx512Bytes>, V& best, const V& other) {
+  best = ((other > best) | (other != other)) ? other : best;
+}
+#endif
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kStreamAheadBytes = 4096;  // The hardware stops prefetching at the end of a page.
+constexpr int64_t kCachedBytes = 1 << 20;    // Rows are gathered from a larger operand with prefetching.
+
 // Safe for any offset, even one made from an index that has not been checked yet.
 inline void prefetch(const void* base, uint64_t byte_offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + byte_offset));

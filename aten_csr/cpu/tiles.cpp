@@ -2,9 +2,6 @@
 
 #include <limits>
 
-#include "aten_csr/cpu/dtypes.h"
-#include "aten_csr/cpu/memory.h"
-
 namespace aten_csr::cpu {
 namespace {
 
@@ -61,53 +58,24 @@ void for_each_line(const Tile& tile, const Dense& x, const Dense& out,
 
 void write_tiles(const Sparse& a, const CanonicalRows& rows, const Dense& x, const Dense& out,
                  c10::function_ref<void(const Line&)> background,
-                 c10::function_ref<void(const Piece&)> entries) {
+                 c10::function_ref<void(const Run&)> entries) {
   if (out.numel() == 0) return;
   if (out.rows > 1 && out.cols > 1 && out.row_stride < out.col_stride) {
     // Memory runs across the sparse rows, so no tile suits both steps.
     const Dense x_turned = x.transposed(), out_turned = out.transposed();
     for_each_tile(out_turned,
                   [&](const Tile& tile) { for_each_line(tile, x_turned, out_turned, background); });
-    for_each_piece(a, scatter_cost(a), entries);
+    for_each_piece(a, scatter_cost(a), [&](const Piece& piece) { rows.for_each_run(piece, entries); });
     return;
   }
   for_each_tile(out, [&](const Tile& tile) {
     for_each_line(tile, x, out, background);
-    if (tile.col_end - tile.col_begin == out.cols) {
-      entries({tile.matrix, tile.row_begin, tile.row_end, 0, std::numeric_limits<int64_t>::max()});
-    } else {
-      entries(rows.find(tile.matrix, tile.row_begin, tile.col_begin, tile.col_end));
-    }
+    const bool whole_rows = tile.col_end - tile.col_begin == out.cols;
+    rows.for_each_run(
+        whole_rows ? Piece{tile.matrix, tile.row_begin, tile.row_end, 0, std::numeric_limits<int64_t>::max()}
+                   : rows.find(tile.matrix, tile.row_begin, tile.col_begin, tile.col_end),
+        entries);
   });
-}
-
-Dense with_contiguous_rows(const Dense& x) {
-  if (x.has_contiguous_rows() || x.numel() == 0) return x;
-  const int64_t batch = x.batch_stride == 0 ? 1 : x.batch, rows = x.row_stride == 0 ? 1 : x.rows,
-                cols = x.cols;
-  Dense packed =
-      Dense::contiguous(allocate({batch, rows, cols}, x.data.scalar_type()), x.batch, x.rows, cols);
-  packed.row_stride = rows == 1 ? 0 : cols;
-  packed.batch_stride = batch == 1 ? 0 : rows * cols;
-  dispatch_size(x.data.element_size(), [&](auto tag) {
-    using T = typename decltype(tag)::type;
-    constexpr int64_t kSide = 16;
-    const T* from = elements_of<T>(x.data);
-    T* to = mutable_elements_of<T>(packed.data);
-    const int64_t step = kSide * ceil_div(kTileBytes, kSide * cols * sizeof(T));
-    for_each_range(batch, rows, step, [&](int64_t matrix, int64_t begin, int64_t end) {
-      const Strides strides(x);
-      const int64_t width = cols;
-      for (int64_t first = 0; first < width; first += kSide) {
-        const int64_t last = std::min(first + kSide, width);
-        for (int64_t row = begin; row < end; ++row) {
-          T* line = to + (matrix * rows + row) * width;
-          for (int64_t col = first; col < last; ++col) line[col] = from[strides.at(matrix, row, col)];
-        }
-      }
-    });
-  });
-  return packed;
 }
 
 }  // namespace aten_csr::cpu

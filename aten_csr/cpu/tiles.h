@@ -14,24 +14,6 @@ struct Line {
 // the background at its place. `rows` is made from `a`, and `x` has the shape of `out`.
 void write_tiles(const Sparse& a, const CanonicalRows& rows, const Dense& x, const Dense& out,
                  c10::function_ref<void(const Line&)> background,
-                 c10::function_ref<void(const Piece&)> entries);
-
-// The cost of touching an entry's place in a dense matrix, for `for_each_piece`.
-inline int64_t scatter_cost(const Sparse& a) {
-  return 3 + a.inner;
-}
-
-// The address arithmetic of a `Dense`, small enough to copy into a loop.
-struct Strides {
-  int64_t batch, row, col, inner;
-
-  explicit Strides(const Dense& x)
-      : batch(x.batch_stride), row(x.row_stride), col(x.col_stride), inner(x.inner_stride) {}
-
-  int64_t at(int64_t m, int64_t r, int64_t c) const { return m * batch + r * row + c * col; }
-};
-
-// Returns `x`, or a copy of it whose rows are contiguous. `inner` is 1.
-Dense with_contiguous_rows(const Dense& x);
+                 c10::function_ref<void(const Run&)> entries);
 
 }  // namespace aten_csr::cpu

@@ -18,17 +18,17 @@ void write_zeros(T* out, const Line line) {
 }
 
 template <typename T>
-void write_entries(const CanonicalRows& rows, const Piece& piece, const Dense& out, T* data) {
-  const Strides strides(out);
-  T* matrix = data + piece.matrix * strides.batch;
-  if (out.inner == 1) {
-    rows.for_each_entry<T>(
-        piece, [=](int64_t row, int64_t col, const T* value) { matrix[strides.at(0, row, col)] = *value; });
+void write_entries(const Run& run, const T* values, const Dense& out, T* data) {
+  int64_t offsets[kRunEntries];
+  run.locate(Strides(out), offsets);
+  const int64_t count = run.count, inner = out.inner, step = out.inner_stride;
+  if (inner == 1) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) data[offsets[i]] = values[i];
   } else {
-    rows.for_each_entry<T>(piece, [=, inner = out.inner](int64_t row, int64_t col, const T* values) {
-      T* cell = matrix + strides.at(0, row, col);
-      for (int64_t i = 0; i < inner; ++i) cell[i * strides.inner] = values[i];
-    });
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t j = 0; j < inner; ++j) data[offsets[i] + j * step] = values[i * inner + j];
+    }
   }
 }
 
@@ -47,7 +47,7 @@ void to_dense(const Sparse& a, const at::Tensor& rows, const Dense& out, Output 
         [&](const Line& line) {
           if (!zeroed) write_zeros(data, line);
         },
-        [&](const Piece& piece) { write_entries(canonical, piece, out, data); });
+        [&](const Run& run) { write_entries(run, canonical.values<T>(run), out, data); });
   });
 }
 

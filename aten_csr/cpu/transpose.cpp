@@ -121,13 +121,21 @@ ThreeTensors transpose(const Sparse& pattern) {
 
 Sparse transposed(const Sparse& a) {
   Sparse t = allocate_transposed_pattern(a, rows_fit(a) ? a.col.scalar_type() : at::kLong);
-  const at::Tensor positions = sort_positions(a, t);
   const int64_t value_sets = a.patterns() == 1 && a.values_stride == 0 ? 1 : a.batch;
   t.values = allocate({value_sets, a.nnz}, a.values.scalar_type());
   t.values_stride = value_sets > 1 ? a.nnz : 0;
   dispatch_size(a.values.element_size(), [&](auto tag) {
     using T = typename decltype(tag)::type;
     T* new_values = mutable_elements_of<T>(t.values);
+    if (value_sets == a.patterns() && rows_fit(a)) {  // The values travel with their entries.
+      const auto move = [new_values, values = elements_of<T>(a.values), stride = a.values_stride,
+                         nnz = a.nnz](int64_t matrix, int64_t entry, int64_t place) {
+        new_values[matrix * nnz + place] = values[matrix * stride + entry];
+      };
+      if (a.col.scalar_type() == at::kLong) return sort_by_column<int64_t, int64_t>(a, t, move);
+      return sort_by_column<int32_t, int32_t>(a, t, move);
+    }
+    const at::Tensor positions = sort_positions(a, t);
     for_each_range(value_sets, a.nnz, kEntriesPerTask, [&](int64_t matrix, int64_t begin, int64_t end) {
       const IndexArray old = IndexArray(positions) + matrix * t.col_stride;
       const T* from = values_of<T>(a, matrix);
