@@ -1,6 +1,8 @@
 // Gradient formulas that stay in O(entries), and the autocast rule of torch.sparse.mm.
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/mm.h>
+#include <ATen/ops/_sparse_mm.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/sparse_compressed_tensor.h>
 #include <ATen/ops/sparse_sampled_addmm.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -151,10 +153,12 @@ Results to_dense_backward(const Call& call) {
   const at::Tensor &grad = call.tensor(0), &input = call.tensor(1);
   const bool masked = call[2].toOptional<bool>().value_or(true);
   if (!is_compressed(input) || !is_strided(grad) || !masked || !has_plain_arguments(call)) return {};
-  if (!is_final_gradient(grad)) return {cast_gradient(grad, input.scalar_type()).sparse_mask(input.detach())};
-  const ops::KernelScope scope;
   const ops::Compressed a = arrays_of("to_dense", input);
-  return {with_shared_pattern(a, cast_gradient(ops::gather(a, grad), a.dtype()))};
+  const at::Tensor values = cast_gradient(entry_gradients(a, grad), a.dtype());
+  if (!is_final_gradient(grad)) {
+    return {at::sparse_compressed_tensor(a.crow, a.col, values, input.sizes(), input.options())};
+  }
+  return {with_shared_pattern(a, values)};
 }
 
 // As for dense mm: every floating-point operand but float64 goes to the lower precision.

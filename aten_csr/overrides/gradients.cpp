@@ -86,7 +86,10 @@ at::Tensor entry_gradients(const ops::Compressed& a, const at::Tensor& grad) {
   const at::DimVector sizes(a.values.sizes());
   if (is_compressed(grad) && grad.dense_dim() == a.dense_dim) {
     const ops::Compressed held = arrays_of("backward", grad);
-    if (have_same_pattern(a, held, false)) return grad.values();
+    if (have_same_pattern(a, held, false)) {
+      // Not the view that values() returns: PyTorch cannot take the real part of a view of a sparse tensor.
+      return is_final_gradient(grad) ? held.values.detach() : grad.values().clone();
+    }
     return look_up(flat_positions(a), flat_positions(held), grad.values().flatten(0, batch_dim)).view(sizes);
   }
   if (grad.layout() == at::kSparse && grad.dense_dim() == a.dense_dim) {
@@ -132,9 +135,10 @@ Results mask_gradient(const Call& call) {
 // Autograd asks for a contiguous clone of a CSC leaf's gradient, which PyTorch refuses.
 Results clone_gradient(const Call& call) {
   const at::Tensor& grad = call.tensor(0);
-  if (!is_in_backward_pass() || !is_compressed(grad)) return {};
-  const ops::Compressed a = arrays_of("clone", grad);
-  return {with_copied_pattern(a, a.values.clone(at::MemoryFormat::Contiguous))};
+  if (!is_in_backward_pass() || grad.layout() != at::kSparseCsc ||
+      call[1].toOptional<at::MemoryFormat>() != at::MemoryFormat::Contiguous)
+    return {};
+  return {stored_gradient(arrays_of("clone", grad))};
 }
 
 }  // namespace aten_csr::overrides

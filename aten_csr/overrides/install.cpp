@@ -36,6 +36,7 @@ struct Slot {
   Counter* counter;
   std::vector<Handler*> handlers;
   std::optional<c10::SafeKernelFunction> original;
+  bool counts_fallbacks = false;
 };
 
 class Kernel final : public c10::OperatorKernel {
@@ -66,8 +67,7 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   void fall_back(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) const {
-    // A call that autograd or autocast passes on may yet reach our kernels.
-    if (slot_.kind != kAutograd && slot_.kind != kAutocast) ++slot_.counter->fallbacks;
+    if (slot_.counts_fallbacks) ++slot_.counter->fallbacks;
     if (slot_.original) return slot_.original->callBoxed(op, keys, stack);
     TORCH_CHECK_NOT_IMPLEMENTED(
         slot_.kind == kAutocast, "Could not run '", op.operator_name(), "' with arguments from the '",
@@ -120,7 +120,10 @@ std::unique_ptr<torch::Library> install() {
         slots.emplace(where,
                       Slot{kind, key, &state().counters[row.op], {}, original_kernel(row.op, kind, key)});
       }
-      slots.at(where).handlers.push_back(row.handler);
+      Slot& slot = slots.at(where);
+      slot.handlers.push_back(row.handler);
+      // A call that autograd or autocast passes on may yet reach our kernels.
+      slot.counts_fallbacks |= row.counts_fallbacks && kind != kAutograd && kind != kAutocast;
     }
   }
 

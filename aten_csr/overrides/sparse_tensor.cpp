@@ -1,6 +1,7 @@
 #include "aten_csr/overrides/sparse_tensor.h"
 
 #include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/alias.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -8,12 +9,17 @@
 namespace aten_csr::overrides {
 namespace {
 
-// Before autograd stores a leaf's gradient it asks whether it is contiguous, unless it is CSR or COO.
-// PyTorch's CSC tensors raise at that. This one says no, and is then cloned: see `clone_gradient`.
+// Autograd asks whether a leaf's gradient is contiguous, unless it is CSR or COO, and PyTorch's CSC tensors
+// raise at that. A passing gradient says no, so that autograd stores a clone (see `clone_gradient`). The
+// stored one says yes, as does a sum under create_graph, since a no there leads on to a question about
+// strides.
+template <bool is_stored>
 struct CscGradientImpl final : at::SparseCsrTensorImpl {
   using SparseCsrTensorImpl::SparseCsrTensorImpl;
 
-  c10::SymBool sym_is_contiguous_custom(at::MemoryFormat) const override { return false; }
+  c10::SymBool sym_is_contiguous_custom(at::MemoryFormat) const override {
+    return is_stored || at::GradMode::is_enabled();
+  }
 };
 
 template <typename Impl>
@@ -64,8 +70,15 @@ ops::Compressed arrays_of(const char* op, const at::Tensor& sparse) {
 }
 
 at::Tensor sparse_tensor(const ops::Compressed& a) {
-  if (a.csc && is_in_backward_pass()) return make_sparse_tensor<CscGradientImpl>(a);
+  if (a.csc && is_in_backward_pass()) return make_sparse_tensor<CscGradientImpl<false>>(a);
   return make_sparse_tensor<at::SparseCsrTensorImpl>(a);
+}
+
+at::Tensor stored_gradient(const ops::Compressed& a) {
+  ops::Compressed copy = a;
+  for (at::Tensor* array : {&copy.crow, &copy.col, &copy.values})
+    *array = array->clone(at::MemoryFormat::Contiguous);
+  return make_sparse_tensor<CscGradientImpl<true>>(copy);
 }
 
 at::Tensor with_shared_pattern(const ops::Compressed& a, const at::Tensor& values) {

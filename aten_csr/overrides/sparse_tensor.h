@@ -29,6 +29,9 @@ ops::Compressed arrays_of(const char* op, const at::Tensor& sparse);
 // A CSR or CSC tensor that shares `a`'s arrays, which must all have the full batch sizes.
 at::Tensor sparse_tensor(const ops::Compressed& a);
 
+// A copy of the CSC matrix `a` that autograd can keep as a leaf's gradient and add to.
+at::Tensor stored_gradient(const ops::Compressed& a);
+
 // A tensor with `values` on `a`'s pattern. It shares the indices, so it suits gradients and temporaries only:
 // `zero_()` on one sparse tensor overwrites its indices.
 at::Tensor with_shared_pattern(const ops::Compressed& a, const at::Tensor& values);

@@ -61,7 +61,7 @@ std::vector<Row> table() {
       {"add.Tensor", kCompressed, add_gradients<New>},
       {"add_.Tensor", kCompressed, add_gradients<Self>},
       {"sparse_mask", kCompressed, mask_gradient},
-      {"clone", kCompressed, clone_gradient},
+      {"clone", kCompressed, clone_gradient, false},
   };
 }
 

@@ -14,6 +14,7 @@ struct Row {
   const char* op;
   unsigned keys;
   Handler* handler;
+  bool counts_fallbacks = true;  // False where the handler is not meant to take most calls.
 };
 
 std::vector<Row> table();
