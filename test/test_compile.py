@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from support import explicit
+from support.checks import run_python
 from support.explicit import CASES, value_and_gradients
 from support.matrices import parts, random_sparse
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -42,7 +43,8 @@ def operator_samples(device):
     transposed = ops.transpose(*a[:2], a[3])
     return {
         "to_dense": [a[:4], (*batch, 0, rows, torch.float64), (*hybrid, 1)],
-        "from_dense": [(dense(4, 5),), (dense(2, 4, 5, 3), True, 1, torch.int32)],
+        # With a gradient, opcheck would try to add the values to the integer outputs in place.
+        "from_dense": [(dense(4, 5, grad=False),), (dense(2, 4, 5, 3, grad=False), True, 1, torch.int32)],
         "add": [(dense(5, 4).T.detach(), *a), (dense(3, 1, 1, 5).double().detach(), *batch, 0, 2, -1)],
         "mm": [(*a, dense(5, 3)), (*batch, dense(4), True), (*a, dense(2, 3, 4), True)],
         "addmm": [(dense(3), *a, dense(5, 3)), (dense(5), *batch, dense(3, 4), True, 2, 3)],
@@ -114,7 +116,9 @@ def test_a_compiled_backward_uses_the_prepared_transpose(prepared, device):
 
     m, _, x = _graph_inputs(20, 30, 7, device)
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=record)
-    torch.compile(lambda m, x: m @ x, fullgraph=True, backend=backend)(m.prepare() if prepared else m, x).sum().backward()
+    torch.compile(lambda m, x: m @ x, fullgraph=True, backend=backend)(
+        m.prepare() if prepared else m, x
+    ).sum().backward()
     assert layouts == [False, not prepared]
 
 
@@ -130,6 +134,33 @@ def test_compiled_code_builds_returns_and_adds_in_place(device):
     transposed, added, product, nnz = function(m.crow_indices(), m.col_indices(), m.values(), x)
     dense = m.to_dense().double()
     assert_close((transposed.to_dense(), x, added, product, nnz), (dense.T, -2 * dense, -dense, x @ dense.T, m.nnz))
+
+
+@pytest.mark.parametrize("way", ["compile", "export", "strict_export"])
+def test_operands_keep_their_order(way, device):
+    class Operators(torch.nn.Module):
+        def forward(self, m, x):
+            y = x.clone()
+            y -= m
+            return m @ x, x @ m, m - x, x - m, m + x, x + m, y
+
+    m, x = CSRMatrix(random_sparse(4, 4, 0.5, device=device)), torch.randn(4, 4, device=device)
+    if way == "compile":
+        traced = torch.compile(Operators(), fullgraph=True, backend="aot_eager")
+    else:
+        traced = torch.export.export(Operators(), (m, x), strict=way == "strict_export").module()
+    assert_close(traced(m, x), Operators()(m.to_dense(), x))
+    with torch.device(device):
+        assert_close(traced(m, x), Operators()(m.to_dense(), x))
+
+
+def test_the_first_compiled_product_of_a_process_keeps_its_order():
+    finished = run_python(
+        "import torch, torch_csr\n"
+        "m, x = torch_csr.CSRMatrix(torch_csr.from_dense(torch.ones(2, 2).triu())), torch.ones(2, 2)\n"
+        "print(torch.compile(lambda m, x: m @ x, fullgraph=True, backend='eager')(m, x).tolist())"
+    )
+    assert finished.stdout.strip() == "[[2.0, 2.0], [1.0, 1.0]]", finished.stderr
 
 
 def test_torch_func_inside_compiled_code(device):
@@ -283,7 +314,9 @@ def test_cuda_graph_holds_a_training_step(prepared, path):
 
         def step(m):
             optimizer.zero_grad()
-            torch_csr.mm(m.with_values(v + 1), _message_passing(m, v, model(x)), reduce="amax").square().mean().backward()
+            torch_csr.mm(
+                m.with_values(v + 1), _message_passing(m, v, model(x)), reduce="amax"
+            ).square().mean().backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
 

@@ -1,7 +1,6 @@
 """The explicit operations on torch CSR and CSC tensors and on CSRMatrix."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +8,8 @@ from torch import Tensor
 from . import _autocast, _fake, _vmap  # noqa: F401
 from ._entries import reorder
 from ._parts import Kind, Operand, Parts, describe, is_sparse, rebuild, to_torch, unpack
-from ._products import Addmm, Mm, MmReduce, Product, SampledMm, Transposed, oriented
-from ._rule import is_transformed, transforms_active
+from ._products import Transposed, call_addmm, call_mm, call_mm_reduce, call_sampled_mm, oriented
+from ._rule import is_transformed
 
 ops = torch.ops.aten_csr
 _to_dense, _add = ops.to_dense.default, ops.add.default
@@ -83,7 +82,7 @@ def mm(a: Operand, b: Operand, /, *, reduce: str = "sum", out: Tensor | None = N
         return result if out is None else _copy_to_out(result, out)
     transposed = _transposed_for(sparse, parts, dense, dense_first)
     if out is None:
-        return call_product(Mm, (*parts[:5], dense, dense_first, backend), transposed)
+        return call_mm((*parts[:5], dense, dense_first, backend), transposed)
     ops._addmm_out.default(None, *oriented(parts[:5], dense_first, transposed), dense, dense_first, 0, 1, backend, out)
     return out
 
@@ -105,7 +104,7 @@ def addmm(
     transposed = _transposed_for(sparse, parts, dense, dense_first)
     rest = (dense, dense_first, beta, alpha, backend)
     if out is None:
-        return call_product(Addmm, (c, *parts[:5], *rest), transposed)
+        return call_addmm((c, *parts[:5], *rest), transposed)
     ops._addmm_out.default(c, *oriented(parts[:5], dense_first, transposed), *rest, out)
     return out
 
@@ -117,7 +116,7 @@ def sampled_mm(a: Kind, x: Tensor, y: Tensor) -> Kind:
     parts = _matrix_parts("sampled_mm", a)
     wanted = y.requires_grad and torch.is_grad_enabled()
     transposed = a._pattern.known_transpose() if wanted and not isinstance(a, Tensor) else ()
-    values = call_product(SampledMm, (parts.crow, parts.col, parts.size, parts.csc, x, y), transposed)
+    values = call_sampled_mm((parts.crow, parts.col, parts.size, parts.csc, x, y), transposed)
     if parts.values.dim() > parts.col.dim():
         values = values.expand(torch.broadcast_shapes(values.shape, parts.values.shape))
     return rebuild(a, parts.holding(values))
@@ -132,15 +131,6 @@ def recompress(a: Parts) -> Parts:
     """The same matrix in the other layout: CSC for CSR, and CSR for CSC."""
     crow, col, order = ops.transpose.default(a.crow, a.col, a.size[::-1] if a.csc else a.size)
     return Parts(crow, col, reorder(a.values, order, a.dense_dim), a.size, not a.csc, a.dense_dim)
-
-
-def call_product(rule: type[Product], args: tuple[Any, ...], transposed: Transposed) -> Any:
-    """Where the dispatcher would only find its way back to `rule`, this saves the round trip."""
-    if torch.compiler.is_compiling() or transforms_active() or torch._C._is_any_autocast_enabled():
-        return rule.prepared(*args, *transposed) if transposed else rule.operator(*args)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-        return rule.run(*args, *transposed)
-    return rule.compute(*args, *transposed) if transposed else rule.operator(*args)
 
 
 def _require_dense(operation: str, name: str, operand: object) -> None:
@@ -185,7 +175,7 @@ def _reduced_product(sparse: Operand, parts: Parts, b: Tensor, dense_first: bool
     if parts.csc:
         parts = recompress(parts)
     keep_winners = torch.is_grad_enabled() and (parts.values.requires_grad or b.requires_grad)
-    result = call_product(MmReduce, (*parts[:4], b, reduce, keep_winners), transposed)[0]
+    result = call_mm_reduce((*parts[:4], b, reduce, keep_winners), transposed)[0]
     return result.mT if dense_first and b.dim() > 1 else result
 
 

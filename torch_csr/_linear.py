@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._autocast import lowered
-from ._functional import call_product
 from ._pattern import Pattern
-from ._products import Addmm, Mm
+from ._products import call_addmm, call_mm
 from ._rule import is_transformed
 
 ops = torch.ops.aten_csr
@@ -41,8 +40,8 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bia
     transposed = pattern.known_transpose() if x.requires_grad and torch.is_grad_enabled() else ()
     product = (pattern.crow, pattern.col, values, (cols, rows), True, x, True)
     if addend is None:
-        return call_product(Mm, (*product, "auto"), transposed)
-    return call_product(Addmm, (addend, *product, 1, 1, "auto"), transposed)
+        return call_mm((*product, "auto"), transposed)
+    return call_addmm((addend, *product, 1, 1, "auto"), transposed)
 
 
 def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], with_product: bool) -> bool:

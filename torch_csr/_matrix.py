@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from . import _functional
+from ._dynamo import TorchFunction
 from ._entries import entry_rows, reorder
 from ._parts import Operand, Parts, describe, is_sparse, to_torch, unpack
 from ._pattern import Pattern
@@ -139,11 +140,11 @@ class CSRMatrix:
     def __rsub__(self, other: Operand) -> Any:
         return _sum(other, self, -1)
 
-    @classmethod
+    @TorchFunction
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Without this, Python would turn `x += m` into `x = x + m`."""
+        """Without this, Python would turn `x += m` into `x = x + m`, and Dynamo could trace no operator."""
         if func not in _TENSOR_OPERATORS or kwargs or len(args) != 2:
             return NotImplemented
         return _TENSOR_OPERATORS[func](*args)
@@ -299,13 +300,19 @@ def _sparse_sum(a: CSRMatrix, b: CSRMatrix, sign: int) -> CSRMatrix:
     return canonicalize(_assemble(Pattern(crow, col, a._pattern.size), values))
 
 
+def _sum_in_place(left: Any, right: Any, sign: int) -> Any:
+    return _sum(left, right, sign) if is_sparse(left) else _functional.add_in_place(left, right, sign)
+
+
+# Eager mode passes the methods. Dynamo also passes the reflected ones and, while exporting, Python's operators.
 _TENSOR_OPERATORS: dict[Callable[..., Any], Callable[[Any, Any], Any]] = {
-    Tensor.add: lambda x, m: _sum(x, m, 1),
-    Tensor.sub: lambda x, m: _sum(x, m, -1),
-    Tensor.add_: lambda x, m: _functional.add_in_place(x, m, 1),
-    Tensor.sub_: lambda x, m: _functional.add_in_place(x, m, -1),
-    Tensor.matmul: _functional.mm,
-    torch.matmul: _functional.mm,
+    **dict.fromkeys([Tensor.add, torch.add, operator.add], lambda a, b: _sum(a, b, 1)),
+    **dict.fromkeys([Tensor.sub, torch.sub, operator.sub], lambda a, b: _sum(a, b, -1)),
+    **dict.fromkeys([Tensor.add_, operator.iadd], lambda a, b: _sum_in_place(a, b, 1)),
+    **dict.fromkeys([Tensor.sub_, operator.isub], lambda a, b: _sum_in_place(a, b, -1)),
+    **dict.fromkeys([Tensor.matmul, torch.matmul, operator.matmul], _functional.mm),
+    Tensor.__rsub__: lambda x, m: _sum(m, x, -1),
+    Tensor.__rmatmul__: lambda x, m: _functional.mm(m, x),
 }
 
 

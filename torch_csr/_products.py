@@ -1,6 +1,6 @@
 """The derivatives of the products, which can use a transpose that was computed beforehand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from ._autograd import conjugate, scaled
 from ._entries import merged, reorder, segment_sum, take
 from ._parts import Parts
-from ._rule import Rule, library, save, total
+from ._rule import Rule, library, save, total, transforms_active
 
 ops = torch.ops.aten_csr
 _mm, _addmm, _sampled_mm = ops.mm.default, ops.addmm.default, ops.sampled_mm.default
@@ -239,7 +239,9 @@ class SampledMm(Product):
         if ctx.needs_input_grad[4]:
             found[4] = _summed_to(_mm(*oriented(g[:5], False, transposed), y.mH), x.shape)
         if ctx.needs_input_grad[5]:
-            found[5] = _summed_to(_mm(*oriented(g.flipped()[:5], False, transposed), x.conj()).transpose(-1, -2), y.shape)
+            found[5] = _summed_to(
+                _mm(*oriented(g.flipped()[:5], False, transposed), x.conj()).transpose(-1, -2), y.shape
+            )
         return found
 
     @staticmethod
@@ -251,4 +253,19 @@ class SampledMm(Product):
         )
 
 
+def _caller(rule: type[Product]) -> Callable[[tuple[Any, ...], Transposed], Any]:
+    """The operator of `rule`, without a round trip through the dispatcher where that would only lead back to `rule`."""
+    operator, prepared, run, compute = rule.operator, rule.prepared, rule.run, rule.compute
+
+    def call(args: tuple[Any, ...], transposed: Transposed) -> Any:
+        if torch.compiler.is_compiling() or transforms_active() or torch._C._is_any_autocast_enabled():
+            return prepared(*args, *transposed) if transposed else operator(*args)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return run(*args, *transposed)
+        return compute(*args, *transposed) if transposed else operator(*args)
+
+    return call
+
+
 PRODUCTS = (Mm, Addmm, MmReduce, SampledMm)
+call_mm, call_addmm, call_mm_reduce, call_sampled_mm = map(_caller, PRODUCTS)
