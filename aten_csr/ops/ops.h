@@ -52,6 +52,9 @@ at::Tensor gather(const Compressed& a, const at::Tensor& x);
 // The indices that compress `a`'s other dimension, and each new entry's old position.
 ThreeTensors transpose_pattern(const Compressed& a);
 
+// `a`'s values in the order `positions` [..., nnz], which counts within each matrix.
+at::Tensor reorder_values(const Compressed& a, const at::Tensor& positions);
+
 // The same matrix as CSC if `a` is CSR, and the other way round.
 Compressed recompress(const Compressed& a);
 

@@ -14,7 +14,8 @@ at::ScalarType bits_dtype(at::ScalarType dtype) {
   return dtype;
 }
 
-// `a`'s values in the order `positions` [..., nnz], which counts within each matrix.
+}  // namespace
+
 at::Tensor reorder_values(const Compressed& a, const at::Tensor& positions) {
   const at::Tensor values = resolve_bits(a.values).view(bits_dtype(a.dtype()));
   if (positions.dim() == 1) return values.index_select(-1 - a.dense_dim, positions).view(a.dtype());
@@ -24,8 +25,6 @@ at::Tensor reorder_values(const Compressed& a, const at::Tensor& positions) {
   const at::Tensor index = positions.to(at::kLong).view(index_sizes).expand(sizes);
   return values.expand(sizes).gather(a.batch.size(), index).view(a.dtype());
 }
-
-}  // namespace
 
 ThreeTensors transpose_pattern(const Compressed& a) {
   const Compressed pattern = a.pattern();

@@ -47,6 +47,19 @@ Results sampled_addmm(const Call& call) {
 // mm_reduce.cpp
 Handler mm_reduce, mm_reduce_backward;
 
+// structure.cpp
+Handler index_select, index_by_list;
+Results add_sparse(const Call& call, bool subtract, const at::Tensor* out);
+
+template <Target target>
+Results add_sparse(const Call& call) {
+  return add_sparse(call, false, target_of<target>(call));
+}
+template <Target target>
+Results sub_sparse(const Call& call) {
+  return add_sparse(call, true, target_of<target>(call));
+}
+
 // autograd.cpp
 Handler differentiable_constructor, differentiable_mm, differentiable_addmm, to_dense_backward, autocast;
 

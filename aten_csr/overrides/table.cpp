@@ -62,6 +62,15 @@ std::vector<Row> table() {
       {"add_.Tensor", kCompressed, add_gradients<Self>},
       {"sparse_mask", kCompressed, mask_gradient},
       {"clone", kCompressed, clone_gradient, false},
+
+      {"index_select", kCompressed, index_select},
+      {"index.Tensor", kCompressed, index_by_list},
+      {"add.Tensor", kCompressed, add_sparse<New>},
+      {"add_.Tensor", kCompressed, add_sparse<Self>},
+      {"add.out", kCompressed, add_sparse<Out>},
+      {"sub.Tensor", kCompressed, sub_sparse<New>},
+      {"sub_.Tensor", kCompressed, sub_sparse<Self>},
+      {"sub.out", kCompressed, sub_sparse<Out>},
   };
 }
 

@@ -1,0 +1,299 @@
+#include "aten_csr/ops/structure.h"
+
+#include <ATen/ops/aminmax.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/repeat_interleave.h>
+#include <ATen/ops/result_type.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/unique_consecutive.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/util/safe_numerics.h>
+
+#include "aten_csr/layout_backend.h"
+#include "aten_csr/ops/checks.h"
+#include "aten_csr/ops/ops.h"
+#include "aten_csr/ops/registration.h"
+
+namespace aten_csr::ops {
+namespace {
+
+// A canonical pattern made of edges: crow, col, the stable `order` that sorts the edges, and for each sorted
+// edge its entry. The last two are empty if the edges were the entries already.
+using SortedPattern = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+Sparse single_pattern(const char* op, const Compressed& a) {
+  TORCH_CHECK(a.crow.dim() == 1 && a.col.dim() == 1, op, ": expected one pattern, not a batch of them");
+  return a.pattern().stored({});
+}
+
+Sparse with_index_dtype(Sparse a, at::ScalarType dtype) {
+  if (a.crow.scalar_type() == dtype) return a;
+  a.crow = a.crow.to(dtype);
+  a.col = a.col.to(dtype);
+  return a;
+}
+
+void check_index_list(const char* op, const char* name, const at::Tensor& list) {
+  TORCH_CHECK(list.dim() == 1 && is_index_dtype(list.scalar_type()), op, ": expected ", name,
+              " to be a 1-D int32 or int64 tensor, but got ", list.scalar_type(), " of shape ", list.sizes());
+}
+
+// Numbers that order edges by row and then by column, as narrow as can be because the sort is by radix.
+at::Tensor edge_keys(const at::Tensor& row, at::Tensor col, int64_t rows, int64_t cols) {
+  int64_t cells = 0;
+  if (c10::mul_overflows(rows, cols, &cells)) {
+    col = at::searchsorted(std::get<0>(col.sort()), col);  // Its rank is below the number of edges.
+    cols = col.numel();
+    TORCH_CHECK(!c10::mul_overflows(rows, cols, &cells), "cannot sort ", cols, " entries in ", rows, " rows");
+  }
+  const at::ScalarType dtype = index_dtype_for(cells);
+  return col.to(dtype).add(row.to(dtype), cols);
+}
+
+[[noreturn]] void refuse_first_bad_edge(const at::Tensor& row, const at::Tensor& col, at::IntArrayRef size) {
+  const at::Tensor edges = at::stack({row.to(at::kLong), col.to(at::kLong)}, 1).cpu();
+  const auto edge = edges.accessor<const int64_t, 2>();
+  for (int64_t e = 0; e < edge.size(0); ++e) {
+    for (const int d : {0, 1}) {
+      TORCH_CHECK_INDEX(edge[e][d] >= 0 && edge[e][d] < size[d], "from_edges: ", d == 0 ? "row[" : "col[", e,
+                        "] = ", edge[e][d], " is out of range for shape ", size);
+    }
+  }
+  C10_THROW_ERROR(Error, "from_edges: the indices changed while they were being read");
+}
+
+// One sync checks the edges and sees whether they need sorting; if so, a second one counts the entries.
+SortedPattern sort_edges(at::Tensor row, at::Tensor col, at::IntArrayRef size, at::ScalarType index_dtype) {
+  const int64_t edges = row.numel();
+  const at::TensorOptions int64 = row.options().dtype(at::kLong);
+  at::Tensor order = row.new_empty({0}, int64), slots = row.new_empty({0}, int64);
+  if (edges > 0) {
+    const at::Tensor keys = edge_keys(row, col, size[0], size[1]);
+    const auto [row_low, row_high] = at::aminmax(row);
+    const auto [col_low, col_high] = at::aminmax(col);
+    const at::Tensor rises = keys.slice(0, 1).gt(keys.slice(0, 0, -1)).all().to(row.scalar_type());
+    const at::Tensor facts = at::stack({row_low, row_high, col_low, col_high, rises}).cpu().to(at::kLong);
+    const int64_t* fact = facts.const_data_ptr<int64_t>();
+    if (fact[0] < 0 || fact[1] >= size[0] || fact[2] < 0 || fact[3] >= size[1]) {
+      refuse_first_bad_edge(row, col, size);
+    }
+    if (fact[4] == 0) {
+      at::Tensor sorted, distinct;
+      std::tie(sorted, order) = keys.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+      std::tie(distinct, slots, std::ignore) = at::unique_consecutive(sorted, /*return_inverse=*/true);
+      const at::Tensor any_edge =
+          distinct.numel() == edges ? order : order.new_empty({distinct.numel()}).scatter_(0, slots, order);
+      row = row.index_select(0, any_edge);
+      col = col.index_select(0, any_edge);
+    }
+  }
+  TORCH_CHECK(index_dtype_for(col.numel(), index_dtype) == index_dtype,
+              "from_edges: int32 indices cannot count ", col.numel(),
+              " entries; use index_dtype=torch.int64");
+  row = row.to(index_dtype_for(size[0] + 1, row.scalar_type()));
+  at::Tensor crow = at::searchsorted(row, at::arange(size[0] + 1, row.options()), index_dtype == at::kInt);
+  return {crow, col.to(index_dtype, /*non_blocking=*/false, /*copy=*/order.numel() == 0), order, slots};
+}
+
+SortedPattern sort_entries(const Compressed& a) {
+  const Sparse stored = single_pattern("canonicalize", a);
+  check_indices(a);
+  const at::Tensor lengths = stored.crow.diff().to(index_dtype_for(stored.rows, stored.crow.scalar_type()));
+  return sort_edges(at::repeat_interleave(lengths, std::optional(stored.nnz)), stored.col,
+                    {stored.rows, stored.cols}, stored.crow.scalar_type());
+}
+
+at::Tensor reduce_runs(const at::Tensor& values, const at::Tensor& order, const at::Tensor& slots,
+                       int64_t count, Reduce reduce) {
+  if (order.numel() == 0) return values.clone(at::MemoryFormat::Contiguous);
+  at::Tensor out = allocate(joined(count, values.sizes().slice(1)), values.scalar_type(), values.device());
+  reduce_runs_into(slots, order, values, reduce, out);
+  return out;
+}
+
+Compressed canonical(const Compressed& a) {
+  const auto [crow, col, order, slots] = sort_entries(a);
+  const at::Tensor values = reduce_runs(a.values, order, slots, col.numel(), Reduce::Sum);
+  return {"canonicalize", crow, col, values, {a.rows, a.cols}, a.csc, a.dense_dim};
+}
+
+Derived select_pattern(const Compressed& a, const at::Tensor& rows, int64_t nnz) {
+  common_device("select_rows", {&a.crow, &rows});
+  check_index_list("select_rows", "rows", rows);
+  const at::Tensor list = resolve_bits(rows).to(at::kLong).contiguous();
+  return ATEN_CSR_BACKEND(a.device(), select_rows)(single_pattern("select_rows", a), list, nnz);
+}
+
+// `values` at `slots` of `count` entries, the others being zero.
+at::Tensor spread(const at::Tensor& values, const at::Tensor& slots, int64_t count) {
+  if (values.size(0) == count) return values;
+  at::Tensor out = values.new_zeros(joined(count, values.sizes().slice(1)));
+  reduce_runs_into(slots, at::Tensor(), values, Reduce::Sum, out);
+  return out;
+}
+
+Compressed add_batches(const Compressed& a, const Compressed& b, const c10::Scalar& alpha) {
+  if (a.batch[0] == 0) return a.to(c10::promoteTypes(a.dtype(), b.dtype()));
+  const auto item = [](const Compressed& x, int64_t i) {
+    return Compressed("add", x.crow[i], x.col[i], x.values[i], {x.rows, x.cols}, x.csc, x.dense_dim);
+  };
+  std::vector<at::Tensor> crows, cols, values;
+  for (int64_t i = 0; i < a.batch[0]; ++i) {
+    const Compressed sum = add_sparse(item(a, i), item(b, i), alpha);
+    TORCH_CHECK(i == 0 || sum.nnz() == cols[0].size(-1), "add: the sums would have ", cols[0].size(-1),
+                " and ", sum.nnz(),
+                " entries, but the matrices of a batched sparse tensor must have equally many; ",
+                "keep such a batch as one matrix with torch_csr.block_diag");
+    crows.push_back(sum.crow);
+    cols.push_back(sum.col);
+    values.push_back(sum.values);
+  }
+  return {"add", at::stack(crows), at::stack(cols), at::stack(values), {a.rows, a.cols}, a.csc, a.dense_dim};
+}
+
+}  // namespace
+
+void reduce_runs_into(const at::Tensor& slots, const at::Tensor& order, const at::Tensor& values,
+                      Reduce reduce, const at::Tensor& out) {
+  const auto real = [](const at::Tensor& t) { return t.is_complex() ? at::view_as_real(t) : t; };
+  if (values.numel() == 0) return;
+  ATEN_CSR_BACKEND(out.device(), reduce_runs)
+  (slots, order, real(resolve_bits(values).contiguous()), reduce, real(out));
+}
+
+Compressed select_compressed(const Compressed& a, const at::Tensor& list) {
+  const Derived result = select_pattern(a, list, -1);
+  const at::Tensor values = reorder_values(a, result.link);
+  const int64_t rows = a.csc ? a.rows : list.numel(), cols = a.csc ? list.numel() : a.cols;
+  return {"select_rows", result.crow, result.col, values, {rows, cols}, a.csc, a.dense_dim};
+}
+
+Compressed add_sparse(const Compressed& a, const Compressed& b, const c10::Scalar& alpha) {
+  if (a.csc != b.csc) return add_sparse(a, recompress(b), alpha);
+  if (!a.batch.empty()) return add_batches(a, b, alpha);
+  const at::ScalarType index_dtype = c10::promoteTypes(a.crow.scalar_type(), b.crow.scalar_type());
+  const std::optional<Derived> merged =
+      ATEN_CSR_BACKEND(common_device("add", {&a.crow, &b.crow}), merge_patterns)(
+          with_index_dtype(single_pattern("add", a), index_dtype),
+          with_index_dtype(single_pattern("add", b), index_dtype));
+  if (!merged) return add_sparse(canonical(a), canonical(b), alpha);
+
+  // Dense `add` on aligned values brings its promotion, its rounding and its errors.
+  const int64_t count = merged->col.numel();
+  const at::Tensor values = spread(a.values, merged->link.slice(0, 0, a.nnz()), count)
+                                .add(spread(b.values, merged->link.slice(0, a.nnz()), count), alpha);
+  return {"add", merged->crow, merged->col, values.contiguous(), {a.rows, a.cols}, a.csc, a.dense_dim};
+}
+
+namespace {
+
+SortedPattern compress_op(const at::Tensor& row, const at::Tensor& col, at::IntArrayRef size,
+                          std::optional<at::ScalarType> index_dtype) {
+  const KernelScope scope;
+  common_device("from_edges", {&row, &col});
+  check_index_list("from_edges", "row", row);
+  check_index_list("from_edges", "col", col);
+  TORCH_CHECK(row.numel() == col.numel(), "from_edges: row has ", row.numel(), " elements, but col has ",
+              col.numel());
+  TORCH_CHECK(size.size() == 2 && size[0] >= 0 && size[1] >= 0 && size[0] < INT64_MAX - 1,
+              "from_edges: expected the shape to be two non-negative numbers, but got ", size);
+  const int64_t longest = std::max(size[0], size[1]);
+  const at::ScalarType dtype =
+      index_dtype.value_or(index_dtype_for(std::max(longest, row.numel()), at::result_type(row, col)));
+  TORCH_CHECK(is_index_dtype(dtype), "expected index_dtype to be int32 or int64, but got ", dtype);
+  TORCH_CHECK(index_dtype_for(longest, dtype) == dtype, "int32 indices cannot number a matrix of shape ",
+              size, "; use index_dtype=torch.int64");
+  return sort_edges(row.contiguous(), col.contiguous(), size, dtype);
+}
+
+SortedPattern canonicalize_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size, bool csc) {
+  const KernelScope scope;
+  return sort_entries({"canonicalize", crow, col, at::Tensor(), size, csc});
+}
+
+at::Tensor reduce_runs_op(const at::Tensor& values, const at::Tensor& order, const at::Tensor& slots,
+                          int64_t count, std::string_view name) {
+  const KernelScope scope;
+  const char* op = "from_edges";
+  common_device(op, {&order, &slots, &values});
+  TORCH_CHECK(
+      name == "sum" || name == "mean" || name == "amax" || name == "amin" || name == "max" || name == "min",
+      op, R"(: expected reduce to be "sum", "mean", "amax" or "amin", but got ")", name, '"');
+  const Reduce reduce = parse_reduce(name);
+  const bool fits = reduce == Reduce::Mean ? values.is_floating_point() || values.is_complex()
+                                           : reduce == Reduce::Sum || !values.is_complex();
+  TORCH_CHECK(fits, op, ": reduce=\"", name, "\" is not defined for ", values.scalar_type());
+  TORCH_CHECK(order.scalar_type() == at::kLong && slots.scalar_type() == at::kLong && order.dim() == 1 &&
+                  slots.sizes() == order.sizes(),
+              op, ": expected order and slots to be int64 lists of one length");
+  const int64_t entries = order.numel() > 0 ? order.numel() : count;
+  TORCH_CHECK(values.dim() > 0 && values.size(0) == entries, "expected ", entries,
+              " values, one for each entry, but got shape ", values.sizes());
+  return reduce_runs(values, order.contiguous(), slots.contiguous(), count, reduce);
+}
+
+ThreeTensors select_rows_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size,
+                            const at::Tensor& rows, std::optional<int64_t> nnz) {
+  const KernelScope scope;
+  const Derived result =
+      select_pattern({"select_rows", crow, col, at::Tensor(), size, false}, rows, nnz.value_or(-1));
+  return {result.crow, result.col, result.link};
+}
+
+std::tuple<at::Tensor, at::Tensor> join_patterns_op(at::TensorList crows, at::TensorList cols,
+                                                    at::IntArrayRef heights, at::IntArrayRef widths,
+                                                    bool diagonal) {
+  const KernelScope scope;
+  const char* op = diagonal ? "block_diag" : "cat";
+  const size_t count = crows.size();
+  TORCH_CHECK(count > 0 && cols.size() == count && heights.size() == count && widths.size() == count, op,
+              ": expected lists of one length, which is not 0");
+  std::vector<Sparse> parts;
+  parts.reserve(count);
+  at::ScalarType dtype = at::kInt;
+  int64_t rows = 0, width = 0, nnz = 0;
+  for (size_t i = 0; i < count; ++i) {
+    common_device(op, {&crows[0], &crows[i]});
+    parts.push_back(
+        single_pattern(op, {op, crows[i], cols[i], at::Tensor(), {heights[i], widths[i]}, false}));
+    TORCH_CHECK(widths[i] <= INT64_MAX - width, op, ": the result would have more than 2^63 columns");
+    dtype = c10::promoteTypes(dtype, crows[i].scalar_type());
+    rows += heights[i];
+    width += diagonal ? widths[i] : 0;
+    nnz += parts.back().nnz;
+  }
+  dtype = index_dtype_for(std::max({rows, width, nnz}), dtype);
+  for (Sparse& part : parts) part = with_index_dtype(std::move(part), dtype);
+  const c10::Device device = crows[0].device();
+  at::Tensor crow = allocate({rows + 1}, dtype, device), col = allocate({nnz}, dtype, device);
+  ATEN_CSR_BACKEND(device, join_patterns)(parts, diagonal, crow, col);
+  return {crow, col};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(aten_csr, m) {
+  m.def(
+      "_compress(Tensor row, Tensor col, SymInt[2] size, ScalarType? index_dtype) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "_canonicalize(Tensor crow, Tensor col, SymInt[2] size, bool csc) -> (Tensor, Tensor, Tensor, Tensor)");
+  // The `count` entries' values from the edges' values [E, ...], given the last two results of the above.
+  m.def("_reduce_runs(Tensor values, Tensor order, Tensor slots, SymInt count, str reduce) -> Tensor");
+  // crow, col and each entry's old position. `nnz` is the result's, and spares the sync if known.
+  m.def(
+      "_select_rows(Tensor crow, Tensor col, SymInt[2] size, Tensor rows, SymInt? nnz) "
+      "-> (Tensor, Tensor, Tensor)");
+  m.def(
+      "_join_patterns(Tensor[] crows, Tensor[] cols, SymInt[] heights, SymInt[] widths, bool diagonal) "
+      "-> (Tensor, Tensor)");
+}
+
+ATEN_CSR_KERNEL("_compress", compress_op)
+ATEN_CSR_KERNEL("_canonicalize", canonicalize_op)
+ATEN_CSR_KERNEL("_reduce_runs", reduce_runs_op)
+ATEN_CSR_KERNEL("_select_rows", select_rows_op)
+ATEN_CSR_KERNEL("_join_patterns", join_patterns_op)
+
+}  // namespace aten_csr::ops
