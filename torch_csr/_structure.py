@@ -43,10 +43,8 @@ def from_edges(
 
 
 def canonicalize(a: Kind) -> Kind:
-    """`a` with each row's columns sorted and its duplicates added up. Stored zeros stay."""
-    parts = unpack(a)
-    result = _per_pattern("canonicalize", lambda one: _canonical(one[0]), [parts])
-    return a if result is parts else rebuild(a, result)
+    """A copy of `a` with each row's columns sorted and its duplicates added up. Stored zeros stay."""
+    return rebuild(a, _per_pattern("canonicalize", lambda one: _canonical(one[0]), [unpack(a)]))
 
 
 def select_rows(a: Kind, rows: Tensor | Sequence[int]) -> Kind:
@@ -160,10 +158,8 @@ def _on_compressed_rows(function: Callable[[Sequence[Parts]], Parts]) -> Callabl
 
 def _canonical(parts: Parts) -> Parts:
     crow, col, order, slots = ops._canonicalize(parts.crow, parts.col, parts.size, parts.csc)
-    if len(order) == 0:
-        return parts
     entry_dim = -1 - parts.dense_dim
-    values = ops._reduce_runs(parts.values.movedim(entry_dim, 0), order, slots, len(col), "sum")
+    values = ops._reduce_runs(parts.values.movedim(entry_dim, 0), order, slots, col.shape[0], "sum")
     return Parts(crow, col, values.movedim(0, entry_dim).contiguous(), *parts[3:])
 
 
