@@ -89,12 +89,13 @@ void add_as(Dense x, const Sum<T> sum, const Sparse& a, const CanonicalRows& row
 }  // namespace
 
 void add(const Dense& x, const c10::Scalar& beta, const Sparse& a, const c10::Scalar& alpha, const Dense& out,
-         Output) {
-  const CanonicalRows rows(a);
-  if (out.numel() == 0) return;
-  dispatch_addable("add", out.data.scalar_type(), [&](auto tag) {
-    using T = typename decltype(tag)::type;
-    add_as(x, Sum<T>(beta, alpha), a, rows, out);
+         Output output) {
+  if (x.is_same_view(out)) output = Output::Visible;  // A second attempt would find `x` changed.
+  with_canonical_rows(a, {}, out, output, [&](const CanonicalRows& rows) {
+    dispatch_addable("add", out.data.scalar_type(), [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      add_as(x, Sum<T>(beta, alpha), a, rows, out);
+    });
   });
 }
 

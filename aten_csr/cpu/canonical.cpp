@@ -144,6 +144,17 @@ void CanonicalRows::sort_and_merge() {
   ends_ = std::move(merged_ends);
 }
 
+void CanonicalRows::for_each_run(const Piece& piece, c10::function_ref<void(const Run&)> visit) const {
+  if (mistaken_.load(std::memory_order_relaxed)) return;
+  const IndexArray begin = begin_of(piece.matrix), col = col_of(a_, piece.matrix);
+  cpu::for_each_run(piece, begin, end_of(piece.matrix), col, [&](const Run& run) {
+    if (!optimistic_) return visit(run);
+    const bool rises_into_run = run.first == begin[run.rows[0]] || col[run.first - 1] < col[run.first];
+    if (rises_into_run && is_canonical(col + run.first, run.rows, run.count, a_.cols)) return visit(run);
+    mistaken_.store(true, std::memory_order_relaxed);
+  });
+}
+
 Piece CanonicalRows::find(int64_t matrix, int64_t row, int64_t col_begin, int64_t col_end) const {
   return col_of(a_, matrix).visit([&](auto* col) {
     const auto* stop = col + end_of(matrix)[row];

@@ -1,6 +1,8 @@
 // The rows of a sparse matrix as to_dense and add need them: checked, sorted and free of duplicates.
 #pragma once
 
+#include <atomic>
+
 #include "aten_csr/cpu/runs.h"
 
 namespace aten_csr::cpu {
@@ -11,12 +13,16 @@ class CanonicalRows {
   // `selection`, if defined, lists the rows to take. Only those are read and checked.
   explicit CanonicalRows(const Sparse& a, const at::Tensor& selection = {});
 
+  // Takes `a` to be canonical and checks each run on its way to `for_each_run`'s visitor, which saves a pass
+  // over the columns. If `was_mistaken` afterwards, some runs were left out. `find` must not be used.
+  struct Optimistic {};
+  CanonicalRows(const Sparse& a, Optimistic) : a_(a), optimistic_(true) { check_crow(a); }
+  bool was_mistaken() const { return mistaken_; }
+
   // The entries of one row whose columns lie in [col_begin, col_end).
   Piece find(int64_t matrix, int64_t row, int64_t col_begin, int64_t col_end) const;
 
-  void for_each_run(const Piece& piece, c10::function_ref<void(const Run&)> visit) const {
-    cpu::for_each_run(piece, begin_of(piece.matrix), end_of(piece.matrix), col_of(a_, piece.matrix), visit);
-  }
+  void for_each_run(const Piece& piece, c10::function_ref<void(const Run&)> visit) const;
 
   template <typename T>
   const T* values(const Run& run) const {
@@ -33,6 +39,8 @@ class CanonicalRows {
   void sort_and_merge();
 
   Sparse a_;
+  const bool optimistic_ = false;
+  mutable std::atomic<bool> mistaken_{false};
   at::Tensor ends_;  // If defined, rows end here, not where the next begins. Laid out as `a_.crow`.
 };
 

@@ -56,6 +56,13 @@ int64_t count_descents(const Index* col, int64_t count, int64_t limit) {
   return signs >> kSignShift<Index> ? -1 : count - 1 - static_cast<int64_t>(rises);
 }
 
+template <typename Index>
+bool rises_within_rows(const Index* col, const int64_t* rows, int64_t count) {
+  uint64_t signs = ~uint64_t{0};
+  for (int64_t i = 1; i < count; ++i) signs &= (int64_t{col[i - 1]} - col[i]) | (rows[i - 1] - rows[i]);
+  return signs >> 63;
+}
+
 // The descents among the entries [begin, end) that are harmless because a new row starts there.
 template <typename Index>
 int64_t count_descents_between_rows(const Index* crow, const Index* col, const Piece& piece, int64_t begin) {
@@ -119,13 +126,6 @@ void check_crow(const Sparse& a) {
   });
 }
 
-void check_columns(const Sparse& a, int64_t matrix, int64_t begin, int64_t end) {
-  const bool valid = (col_of(a, matrix) + begin).visit([&](auto* col) {
-    return vectorized([&](auto) { return all_below(col, end - begin, a.cols); });
-  });
-  if (!valid) raise_first_fault(a);
-}
-
 int64_t check_and_count_descents(const Sparse& a, int64_t matrix, int64_t begin, int64_t end) {
   const int64_t descents = (col_of(a, matrix) + begin).visit([&](auto* col) {
     return vectorized([&](auto) { return count_descents(col, end - begin, a.cols); });
@@ -134,10 +134,21 @@ int64_t check_and_count_descents(const Sparse& a, int64_t matrix, int64_t begin,
   return descents;
 }
 
+bool is_canonical(IndexArray col, const int64_t* rows, int64_t count, int64_t cols) {
+  return col.visit([&](auto* typed) {
+    return vectorized(
+        [&](auto) { return all_below(typed, count, cols) && rises_within_rows(typed, rows, count); });
+  });
+}
+
 void check_indices(const Sparse& a) {
   check_crow(a);
-  for_each_range(a.patterns(), a.nnz, kIndicesPerTask,
-                 [&](int64_t matrix, int64_t begin, int64_t end) { check_columns(a, matrix, begin, end); });
+  for_each_range(a.patterns(), a.nnz, kIndicesPerTask, [&](int64_t matrix, int64_t begin, int64_t end) {
+    const bool valid = (col_of(a, matrix) + begin).visit([&](auto* col) {
+      return vectorized([&](auto) { return all_below(col, end - begin, a.cols); });
+    });
+    if (!valid) raise_first_fault(a);
+  });
 }
 
 bool check_and_test_canonical(const Sparse& a) {

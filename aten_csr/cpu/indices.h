@@ -66,11 +66,27 @@ const T* values_of(const Sparse& a, int64_t matrix) {
 void check_crow_ends(const Sparse& a);
 void check_crow(const Sparse& a);
 
-// Checks the columns of the entries [begin, end) of one matrix, on the calling thread.
-void check_columns(const Sparse& a, int64_t matrix, int64_t begin, int64_t end);
+// For loops that check each column as they use it, which saves a pass over memory.
+class ColumnCheck {
+ public:
+  explicit ColumnCheck(const Sparse& a) : a_(&a), cols_(a.cols) {}
 
-// Like `check_columns`; returns how many of those entries have no higher a column than the one before.
+  int64_t operator()(int64_t column) const {
+    if (C10_UNLIKELY(static_cast<uint64_t>(column) >= cols_)) raise_first_fault(*a_);
+    return column;
+  }
+
+ private:
+  const Sparse* a_;
+  uint64_t cols_;
+};
+
+// Checks the columns of the entries [begin, end) of one matrix, on the calling thread. Returns how many of
+// them have no higher a column than the one before.
 int64_t check_and_count_descents(const Sparse& a, int64_t matrix, int64_t begin, int64_t end);
+
+// Whether `count` > 0 columns lie below `cols`, and rise strictly wherever `rows` stays the same.
+bool is_canonical(IndexArray col, const int64_t* rows, int64_t count, int64_t cols);
 
 // Like `check_indices`; returns whether the columns of every row rise strictly.
 bool check_and_test_canonical(const Sparse& a);

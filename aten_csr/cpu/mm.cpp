@@ -79,14 +79,13 @@ struct Arithmetic {
 
 class Product {
  public:
-  Product(const Sparse& a, bool checked, const Dense& b, const MmOptions& options, const Dense& out,
+  Product(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
           const Arithmetic& arithmetic)
       : a_(a),
         b_(b),
         out_(out),
         options_(options),
         arithmetic_(arithmetic),
-        checked_(checked),
         extreme_(options.reduce == Reduce::Amax || options.reduce == Reduce::Amin),
         element_bytes_(out.data.element_size()),
         out_data_(mutable_elements_of<char>(out.data)) {}
@@ -103,17 +102,11 @@ class Product {
  private:
   RowProducts prepare(const Block& block, void* results, int64_t results_stride) const {
     const Piece& piece = block.rows;
-    // Just before their use, so that the indices come from memory once.
-    if (!checked_) check_columns(a_, piece.matrix, piece.entry_begin, piece.entry_end);
-    return {out_.data.scalar_type(),
+    return {a_,
             piece,
-            crow_of(a_, piece.matrix),
-            col_of(a_, piece.matrix),
-            elements_of<char>(a_.values) + piece.matrix * a_.values_stride * element_bytes_,
-            a_.nnz,
-            a_.nnz == 0 ? nullptr
-                        : elements_of<char>(b_.data) +
-                              (piece.matrix * b_.batch_stride + block.first) * element_bytes_,
+            b_.rows == 0 ? nullptr
+                         : elements_of<char>(b_.data) +
+                               (piece.matrix * b_.batch_stride + block.first) * element_bytes_,
             b_.row_stride,
             block.width,
             b_.rows * block.width * element_bytes_ > kCachedBytes,
@@ -136,7 +129,7 @@ class Product {
       while (rows > 1 && crow[row + rows] - crow[row] > kBlockEntries) rows /= 2;
       const Block block{{all.matrix, row, row + rows, crow[row], crow[row + rows]}, range.first, range.width};
       if (extreme_) {
-        find_row_extremes(prepare(block, sums.get(), block.width), options_.reduce, a_.nnz, winners.get());
+        find_row_extremes(prepare(block, sums.get(), block.width), options_.reduce, winners.get());
         if (winners) write_winners(block, winners.get());
         arithmetic_.finish(block, sums.get());
       } else if (crow[row + rows] - crow[row] > kBlockEntries) {
@@ -204,7 +197,7 @@ class Product {
   const Dense &b_, &out_;
   const MmOptions& options_;
   const Arithmetic& arithmetic_;
-  const bool checked_, extreme_;
+  const bool extreme_;
   const int64_t element_bytes_;
   char* const out_data_;
   std::mutex long_rows_mutex_;
@@ -222,7 +215,7 @@ void divide_by_row_lengths(const Sparse& a, const Block& block, Acc* sums) {
 }
 
 template <typename T>
-void multiply(const Sparse& a, bool checked, const Dense& b, const MmOptions& options, const Dense& out) {
+void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out) {
   using Acc = Accumulator<T>;
   const Scaling<T> scaling{to_accumulator<T>(options.alpha), to_accumulator<T>(options.beta)};
   const Dense* c = options.c ? &*options.c : nullptr;
@@ -241,7 +234,7 @@ void multiply(const Sparse& a, bool checked, const Dense& b, const MmOptions& op
   };
   const bool sums_are_final = std::is_same_v<T, Acc> && scaling.alpha == Acc(1) && c == nullptr && !mean;
   const Arithmetic arithmetic{sizeof(Acc), sums_are_final, add, finish};
-  Product(a, checked, b, options, out, arithmetic).run();
+  Product(a, b, options, out, arithmetic).run();
 }
 
 // Whether copying a result costs less than reading the columns from memory once more to check them first.
@@ -266,9 +259,8 @@ void mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& 
   const Sparse left = options.transposed ? transposed(a) : a;
   const Dense right = b.cols == 1 && a.nnz >= b.rows ? with_contiguous_rows(b.transposed()).transposed()
                                                      : with_contiguous_rows(b);
-  dispatch_number("mm", out.data.scalar_type(), [&](auto tag) {
-    multiply<typename decltype(tag)::type>(left, check_first, right, options, out);
-  });
+  dispatch_number("mm", out.data.scalar_type(),
+                  [&](auto tag) { multiply<typename decltype(tag)::type>(left, right, options, out); });
 }
 
 }  // namespace aten_csr::cpu

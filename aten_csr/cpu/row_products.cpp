@@ -54,13 +54,14 @@ void reduce_in_registers(const RowProducts& job, const Reduction reduction, cons
   using Acc = Accumulator<T>;
   using V = Vector<Acc, Lanes>;
   // Independent sums hide the latency of an addition.
-  constexpr int kChains = Vectors == 1 && Reduction::kAnyOrder ? 2 : 1;
+  constexpr int kChains = Vectors == 1 && Reduction::kAnyOrder ? 4 : 1;
   constexpr int64_t kSpan = Vectors * Lanes * sizeof(T), kAhead = Vectors <= 2 ? 16 : 8;
   const Piece piece = job.piece;
-  const IndexArray crow = job.crow;
-  const T *values = static_cast<const T*>(job.values), *b = static_cast<const T*>(job.b) + first;
+  const IndexArray crow = crow_of(job.a, piece.matrix);
+  const ColumnCheck checked(job.a);
+  const T *values = values_of<T>(job.a, job.piece.matrix), *b = static_cast<const T*>(job.b) + first;
   const int64_t b_stride = job.b_stride, results_stride = job.results_stride, last = count - Lanes;
-  const int64_t prefetch_end = job.prefetch ? job.nnz - kAhead : 0;
+  const int64_t prefetch_end = job.prefetch ? job.a.nnz - kAhead : 0;
   Acc* results = static_cast<Acc*>(job.results) + first;
   const auto offset = [=](int vector) { return vector == Vectors - 1 && vector > 0 ? last : vector * Lanes; };
 
@@ -70,7 +71,7 @@ void reduce_in_registers(const RowProducts& job, const Reduction reduction, cons
 #pragma GCC unroll 8
       for (int64_t byte = 0; byte < kSpan; byte += kCacheLine) prefetch(b, ahead + byte);
     }
-    const T* b_row = b + col[entry] * b_stride;
+    const T* b_row = b + checked(col[entry]) * b_stride;
     Acc value;
     load<Bytes>(value, values + entry);
 #pragma GCC unroll 8
@@ -88,12 +89,13 @@ void reduce_in_registers(const RowProducts& job, const Reduction reduction, cons
 #pragma GCC unroll 8
     for (V& vector : partial) vector = reduction.template start<Acc>(entry == stop) - V{};
     for (; entry + kChains <= stop; entry += kChains) {
-      fold_entry(partial, entry);
-      if constexpr (kChains == 2) fold_entry(partial + 1, entry + 1);
+#pragma GCC unroll 4
+      for (int chain = 0; chain < kChains; ++chain) fold_entry(partial + chain, entry + chain);
     }
-    if constexpr (kChains == 2) {
-      if (entry < stop) fold_entry(partial, entry++);
-      partial[0] += partial[1];
+    if constexpr (kChains == 4) {
+#pragma GCC unroll 1
+      for (; entry < stop; ++entry) fold_entry(partial, entry);
+      partial[0] += partial[1] + (partial[2] + partial[3]);
     }
 #pragma GCC unroll 8
     for (int vector = 0; vector < Vectors; ++vector) {
@@ -131,69 +133,24 @@ void reduce_reals(const RowProducts& job, Reduction reduction, Columns col) {
   });
 }
 
-// The product with one contiguous vector, where the lanes run along a row's entries.
-template <int Bytes, typename T, typename Index>
-void sum_with_vector(const RowProducts& job, const Index* col) {
-  using Acc = Accumulator<T>;
-  constexpr int kLanes = kPortableBytes / sizeof(Acc);
-  using V = Vector<Acc, kLanes>;
-  const Piece piece = job.piece;
-  const Index* crow = job.crow.as<Index>();
-  const T *values = static_cast<const T*>(job.values), *b = static_cast<const T*>(job.b);
-  Acc* results = static_cast<Acc*>(job.results);
-  const int64_t results_stride = job.results_stride;
-  const auto add_lanes = [&](V& sums, int64_t entry) {
-    V left, right = {};
-    load<Bytes>(left, values + entry);
-#pragma GCC unroll 4
-    for (int lane = 0; lane < kLanes; ++lane) {
-      Acc factor;
-      load<Bytes>(factor, b + col[entry + lane]);
-      right[lane] = factor;
-    }
-    sums += left * right;
-  };
-  int64_t entry = piece.entry_begin;
-  for (int64_t row = piece.row_begin; row < piece.row_end; ++row, results += results_stride) {
-    const int64_t stop = piece.clip_end(crow[row + 1]);
-    Acc sum = 0;
-    if (entry + 2 * kLanes <= stop) {
-      V even = {}, odd = {};
-      for (; entry + 2 * kLanes <= stop; entry += 2 * kLanes) {
-        prefetch(values, entry * sizeof(T) + kStreamAheadBytes);
-        prefetch(col, entry * sizeof(Index) + kStreamAheadBytes);
-        add_lanes(even, entry);
-        add_lanes(odd, entry + kLanes);
-      }
-      even += odd;
-      sum = sum_lanes<Acc, kLanes>(even);
-    }
-    for (; entry < stop; ++entry) {
-      Acc left, right;
-      load<Bytes>(left, values + entry);
-      load<Bytes>(right, b + col[entry]);
-      sum += left * right;
-    }
-    *results = sum;
-  }
-}
-
 // For results that stay in memory. Calls `start(offset of the results, whether the row is empty)` for each
 // row, and then `fold(that offset, entry, value, row of b)` for each of its entries.
 template <typename T, typename Start, typename Fold>
 void fold_rows(const RowProducts job, const Start start, const Fold fold) {
   constexpr int64_t kAhead = 8, kMostBytes = 512;
-  const T *values = static_cast<const T*>(job.values), *b = static_cast<const T*>(job.b);
+  const IndexArray crow = crow_of(job.a, job.piece.matrix), col = col_of(job.a, job.piece.matrix);
+  const ColumnCheck checked(job.a);
+  const T *values = values_of<T>(job.a, job.piece.matrix), *b = static_cast<const T*>(job.b);
   const int64_t span = job.prefetch ? std::min<int64_t>(job.width * sizeof(T), kMostBytes) : 0;
   for (int64_t row = job.piece.row_begin; row < job.piece.row_end; ++row) {
     const int64_t offset = (row - job.piece.row_begin) * job.results_stride;
-    const int64_t begin = job.piece.clip_begin(job.crow[row]), end = job.piece.clip_end(job.crow[row + 1]);
+    const int64_t begin = job.piece.clip_begin(crow[row]), end = job.piece.clip_end(crow[row + 1]);
     start(offset, begin == end);
     for (int64_t entry = begin; entry < end; ++entry) {
-      const uint64_t ahead = job.col[std::min(entry + kAhead, job.nnz - 1)];
+      const uint64_t ahead = col[std::min(entry + kAhead, job.a.nnz - 1)];
       for (int64_t byte = 0; byte < span; byte += kCacheLine)
         prefetch(b, ahead * job.b_stride * sizeof(T) + byte);
-      fold(offset, entry, Accumulator<T>(values[entry]), b + job.col[entry] * job.b_stride);
+      fold(offset, entry, Accumulator<T>(values[entry]), b + checked(col[entry]) * job.b_stride);
     }
   }
 }
@@ -212,7 +169,7 @@ void sum_in_memory(const RowProducts& job) {
 }
 
 template <typename T>
-void find_winners(const RowProducts& job, Accumulator<T> sign, int64_t no_winner, int64_t* winners) {
+void find_winners(const RowProducts& job, Accumulator<T> sign, int64_t* winners) {
   using Acc = Accumulator<T>;
   Acc* results = static_cast<Acc*>(job.results);
   const int64_t width = job.width;
@@ -220,7 +177,7 @@ void find_winners(const RowProducts& job, Accumulator<T> sign, int64_t no_winner
       job,
       [=](int64_t offset, bool empty) {
         std::fill_n(results + offset, width, empty ? 0 : -sign * std::numeric_limits<Acc>::infinity());
-        std::fill_n(winners + offset, width, no_winner);
+        std::fill_n(winners + offset, width, job.a.nnz);
       },
       [=](int64_t offset, int64_t entry, Acc value, const T* __restrict b_row) {
         Acc* __restrict best = results + offset;
@@ -237,28 +194,27 @@ void find_winners(const RowProducts& job, Accumulator<T> sign, int64_t no_winner
 }  // namespace
 
 void sum_rows(const RowProducts& job) {
-  dispatch_number("mm", job.dtype, [&](auto tag) {
+  dispatch_number("mm", job.a.values.scalar_type(), [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (kIsReal<T>) {
-      job.col.visit([&](auto* col) {
-        if (job.width > 1 || job.b_stride != 1) return reduce_reals<T>(job, Sum{}, col);
-        vectorized<kAvx2Bytes>([&](auto bytes) { sum_with_vector<decltype(bytes)::value, T>(job, col); });
-      });
+      if (job.width == 1 && job.b_stride == 1) return sum_rows_with_vector(job);
+      col_of(job.a, job.piece.matrix).visit([&](auto* col) { reduce_reals<T>(job, Sum{}, col); });
     } else {
       vectorized<kAvx2Bytes>([&](auto) { sum_in_memory<T>(job); });
     }
   });
 }
 
-void find_row_extremes(const RowProducts& job, Reduce reduce, int64_t no_winner, int64_t* winners) {
-  dispatch_number("amax and amin", job.dtype, [&](auto tag) {
+void find_row_extremes(const RowProducts& job, Reduce reduce, int64_t* winners) {
+  dispatch_number("amax and amin", job.a.values.scalar_type(), [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (kIsReal<T>) {
       const Accumulator<T> sign = reduce == Reduce::Amax ? 1 : -1;
-      if (winners == nullptr) return reduce_reals<T>(job, Extreme<Accumulator<T>>{sign}, job.col);
-      vectorized([&](auto) { find_winners<T>(job, sign, no_winner, winners); });
+      if (winners == nullptr)
+        return reduce_reals<T>(job, Extreme<Accumulator<T>>{sign}, col_of(job.a, job.piece.matrix));
+      vectorized([&](auto) { find_winners<T>(job, sign, winners); });
     } else {
-      refuse_dtype("amax and amin", job.dtype);
+      refuse_dtype("amax and amin", job.a.values.scalar_type());
     }
   });
 }

@@ -7,12 +7,10 @@
 
 namespace aten_csr::cpu {
 
+// `a.crow` has been checked; the loops check the columns.
 struct RowProducts {
-  at::ScalarType dtype;
+  const Sparse& a;
   Piece piece;
-  IndexArray crow, col;
-  const void* values;
-  int64_t nnz;
   const void* b;  // Rows of `width` contiguous elements.
   int64_t b_stride, width;
   bool prefetch;  // Whether `b` is too large for the cache.
@@ -20,10 +18,13 @@ struct RowProducts {
   int64_t results_stride;
 };
 
-// The order of a row's additions depends only on its entries and on `width`.
+// The order of a row's additions depends only on its entries and on the shapes and strides of the operands.
 void sum_rows(const RowProducts& job);
 
+// The case of `sum_rows` in which `b` is one contiguous vector of reals.
+void sum_rows_with_vector(const RowProducts& job);
+
 // Amax or Amin. `winners` is null, or laid out as the results.
-void find_row_extremes(const RowProducts& job, Reduce reduce, int64_t no_winner, int64_t* winners);
+void find_row_extremes(const RowProducts& job, Reduce reduce, int64_t* winners);
 
 }  // namespace aten_csr::cpu

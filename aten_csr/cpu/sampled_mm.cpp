@@ -8,9 +8,10 @@
 namespace aten_csr::cpu {
 namespace {
 
-constexpr int64_t kAhead = 8, kMostPrefetchedBytes = 512;
+constexpr int64_t kGroup = 4, kAhead = 8, kMostPrefetchedBytes = 512;
 
-// For each entry of a run, two rows of `depth` elements, given by their offsets.
+// For each entry of a run, two rows of `depth` elements, given by their offsets. The offsets are padded
+// for whole groups and for prefetching.
 template <typename T>
 struct RowPairs {
   const T *x, *y;
@@ -18,6 +19,28 @@ struct RowPairs {
   int64_t count, depth;
   int64_t prefetched_bytes;  // Of each row of `y`.
 };
+
+// Writes the sum of each of four vectors. The last steps are shared, as they cost more than a short dot
+// product.
+template <typename Acc, int Lanes>
+void sum_each(const Vector<Acc, Lanes> (&vectors)[kGroup], Acc* sums) {
+  if constexpr (Lanes * sizeof(Acc) > kPortableBytes) {
+    Vector<Acc, Lanes / 2> halves[kGroup];
+#pragma GCC unroll 4
+    for (int i = 0; i < kGroup; ++i) add_halves(halves[i], vectors[i]);
+    sum_each<Acc, Lanes / 2>(halves, sums);
+  } else if constexpr (Lanes == 4) {
+    using V = Vector<Acc, 4>;
+    const V a = vectors[0], b = vectors[1], c = vectors[2], d = vectors[3];
+    const V ab = V{a[0], b[0], a[1], b[1]} + V{a[2], b[2], a[3], b[3]};
+    const V cd = V{c[0], d[0], c[1], d[1]} + V{c[2], d[2], c[3], d[3]};
+    const V all = V{ab[0], ab[1], cd[0], cd[1]} + V{ab[2], ab[3], cd[2], cd[3]};
+    std::memcpy(sums, &all, sizeof(all));
+  } else {
+#pragma GCC unroll 4
+    for (int i = 0; i < kGroup; ++i) sums[i] = sum_lanes<Acc, Lanes>(vectors[i]);
+  }
+}
 
 // Uses the widest vector that `depth` fills. The last one overlaps the one before, and is masked.
 template <int Bytes, int Lanes, typename T>
@@ -27,40 +50,34 @@ void contiguous_dots(const RowPairs<T> pairs, Accumulator<T>* dots) {
   }
   using Acc = Accumulator<T>;
   using V = Vector<Acc, Lanes>;
-  using Bits = std::conditional_t<sizeof(Acc) == 8, uint64_t, uint32_t>;
   const int64_t last = pairs.depth - Lanes, overlap = ceil_div(last, Lanes) * Lanes - last;
-  Bits lanes[Lanes];
-  for (int lane = 0; lane < Lanes; ++lane) lanes[lane] = lane < overlap ? 0 : ~Bits{0};
-  Vector<Bits, Lanes> mask, bits;
-  std::memcpy(&mask, lanes, sizeof(mask));
-
-  for (int64_t i = 0; i < pairs.count; ++i) {
-    if (pairs.prefetched_bytes > 0 && i + kAhead < pairs.count) {
-      const T* ahead = pairs.y + pairs.y_rows[i + kAhead];
-      for (int64_t byte = 0; byte < pairs.prefetched_bytes; byte += kCacheLine) prefetch(ahead, byte);
-    }
-    const T *x = pairs.x + pairs.x_rows[i], *y = pairs.y + pairs.y_rows[i];
-    const auto add_products = [=](V& sums, int64_t at) {
-      V left, right;
-      load<Bytes>(left, x + at);
-      load<Bytes>(right, y + at);
-      sums += left * right;
-    };
-    V even = {}, odd = {};
-    add_products(even, last);
-    std::memcpy(&bits, &even, sizeof(V));
-    bits &= mask;
-    std::memcpy(&even, &bits, sizeof(V));
-    if (Lanes > 1 && last > 0) {
-      int64_t at = 0;
-      for (; at + Lanes < last; at += 2 * Lanes) {
-        add_products(odd, at);
-        add_products(even, at + Lanes);
+  for (int64_t first = 0; first < pairs.count; first += kGroup) {
+    const T *x[kGroup], *y[kGroup];
+    V sums[kGroup] = {};
+    const auto add_products = [&](int64_t at) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kGroup; ++i) {
+        V left, right;
+        load<Bytes>(left, x[i] + at);
+        load<Bytes>(right, y[i] + at);
+        sums[i] += left * right;
       }
-      if (at < last) add_products(odd, at);
-      even += odd;
+    };
+#pragma GCC unroll 4
+    for (int i = 0; i < kGroup; ++i) {
+      x[i] = pairs.x + pairs.x_rows[first + i];
+      y[i] = pairs.y + pairs.y_rows[first + i];
     }
-    dots[i] = sum_lanes<Acc, Lanes>(even);
+    for (int64_t byte = 0; byte < pairs.prefetched_bytes; byte += kCacheLine) {
+      for (int i = 0; i < kGroup; ++i) prefetch(pairs.y + pairs.y_rows[first + kAhead + i], byte);
+    }
+    add_products(last);
+    if (Lanes > 1 && overlap > 0) {
+#pragma GCC unroll 4
+      for (V& sum : sums) keep_lanes<Acc, Lanes>(sum, overlap, Lanes);
+    }
+    for (int64_t at = 0; Lanes > 1 && at < last; at += Lanes) add_products(at);
+    sum_each<Acc, Lanes>(sums, dots + first);
   }
 }
 
@@ -78,9 +95,11 @@ void strided_dots(const RowPairs<T> pairs, int64_t x_step, int64_t y_step, Accum
 // The rows of `y_turned` are the columns of `y`.
 template <typename T>
 void compute_dots(const Run& run, const Dense& x, const Dense& y_turned, Accumulator<T>* dots) {
-  int64_t x_rows[kRunEntries], y_rows[kRunEntries];
+  int64_t x_rows[kRunEntries + kGroup], y_rows[kRunEntries + kGroup + kAhead];
   run.locate(Strides{x.batch_stride, x.row_stride, 0}, x_rows);
   run.locate(Strides{y_turned.batch_stride, 0, y_turned.row_stride}, y_rows);
+  std::fill_n(x_rows + run.count, kGroup, x_rows[0]);
+  std::fill_n(y_rows + run.count, kGroup + kAhead, y_rows[0]);
   const int64_t bytes = x.cols * sizeof(T);
   const int64_t prefetched = y_turned.rows * bytes > kCachedBytes ? std::min(bytes, kMostPrefetchedBytes) : 0;
   const RowPairs<T> pairs{

@@ -120,17 +120,36 @@ void load(V& to, const T* from) {
   }
 }
 
+template <typename Half, typename V>
+void add_halves(Half& sum, const V& vector) {
+  Half low, high;
+  std::memcpy(&low, &vector, sizeof(Half));
+  std::memcpy(&high, reinterpret_cast<const char*>(&vector) + sizeof(Half), sizeof(Half));
+  sum = low + high;
+}
+
 template <typename T, int Lanes>
 T sum_lanes(const Vector<T, Lanes>& vector) {
   if constexpr (Lanes == 1) {
     return vector;
   } else {
-    Vector<T, Lanes / 2> low, high;
-    std::memcpy(&low, &vector, sizeof(low));
-    std::memcpy(&high, reinterpret_cast<const char*>(&vector) + sizeof(low), sizeof(high));
-    low += high;
-    return sum_lanes<T, Lanes / 2>(low);
+    Vector<T, Lanes / 2> half;
+    add_halves(half, vector);
+    return sum_lanes<T, Lanes / 2>(half);
   }
+}
+
+// Zeroes the lanes outside [begin, end), NaNs included. Both bounds lie in [0, Lanes].
+template <typename T, int Lanes>
+void keep_lanes(Vector<T, Lanes>& vector, int64_t begin, int64_t end) {
+  using Bits = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+  static constexpr Bits kOnesThenZeros[32] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+  Vector<Bits, Lanes> bits, below_begin, below_end;
+  std::memcpy(&bits, &vector, sizeof(bits));
+  std::memcpy(&below_begin, kOnesThenZeros + 16 - begin, sizeof(bits));
+  std::memcpy(&below_end, kOnesThenZeros + 16 - end, sizeof(bits));
+  bits &= below_end & ~below_begin;
+  std::memcpy(&vector, &bits, sizeof(bits));
 }
 
 // `best` becomes `other` where that is larger or NaN. GCC fixes the form of a vector comparison before it

@@ -12,9 +12,17 @@ struct Tile {
   int64_t matrix, row_begin, row_end, col_begin, col_end;
 };
 
+int64_t cells_per_tile(const Dense& out) {
+  return ceil_div(kTileBytes, out.inner * out.data.element_size());
+}
+
+bool tiles_hold_whole_rows(const Dense& out) {
+  return out.cols <= 4 * cells_per_tile(out);
+}
+
 void for_each_tile(const Dense& out, c10::function_ref<void(const Tile&)> run) {
-  const int64_t cells = ceil_div(kTileBytes, out.inner * out.data.element_size());
-  if (out.cols <= 2 * cells) {
+  const int64_t cells = cells_per_tile(out);
+  if (tiles_hold_whole_rows(out)) {
     for_each_range(
         out.batch, out.rows, ceil_div(cells, out.cols),
         [&](int64_t matrix, int64_t begin, int64_t end) { run({matrix, begin, end, 0, out.cols}); });
@@ -56,10 +64,20 @@ void for_each_line(const Tile& tile, const Dense& x, const Dense& out,
 
 }  // namespace
 
+void with_canonical_rows(const Sparse& a, const at::Tensor& selection, const Dense& out, Output output,
+                         c10::function_ref<void(const CanonicalRows&)> write) {
+  if (output == Output::Fresh && !selection.defined() && out.numel() > 0 && tiles_hold_whole_rows(out)) {
+    const CanonicalRows guess(a, CanonicalRows::Optimistic{});
+    write(guess);
+    if (!guess.was_mistaken()) return;
+  }
+  const CanonicalRows rows(a, selection);
+  if (out.numel() > 0) write(rows);
+}
+
 void write_tiles(const Sparse& a, const CanonicalRows& rows, const Dense& x, const Dense& out,
                  c10::function_ref<void(const Line&)> background,
                  c10::function_ref<void(const Run&)> entries) {
-  if (out.numel() == 0) return;
   if (out.rows > 1 && out.cols > 1 && out.row_stride < out.col_stride) {
     // Memory runs across the sparse rows, so no tile suits both steps.
     const Dense x_turned = x.transposed(), out_turned = out.transposed();

@@ -1,6 +1,7 @@
 // Writing a dense output in tiles that stay in the cache between their background and their entries.
 #pragma once
 
+#include "aten_csr/backend.h"
 #include "aten_csr/cpu/canonical.h"
 
 namespace aten_csr::cpu {
@@ -9,6 +10,11 @@ namespace aten_csr::cpu {
 struct Line {
   int64_t x, x_step, out, out_step, count;
 };
+
+// Calls `write` with the rows of `a`. A `Fresh` output may be written twice: first on the guess that `a` is
+// canonical, and again if it is not.
+void with_canonical_rows(const Sparse& a, const at::Tensor& selection, const Dense& out, Output output,
+                         c10::function_ref<void(const CanonicalRows&)> write);
 
 // Covers `out` with calls of `background`, and covers the entries of `a` with calls of `entries`, each after
 // the background at its place. `rows` is made from `a`, and `x` has the shape of `out`.

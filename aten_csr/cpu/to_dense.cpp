@@ -35,19 +35,19 @@ void write_entries(const Run& run, const T* values, const Dense& out, T* data) {
 }  // namespace
 
 void to_dense(const Sparse& a, const at::Tensor& rows, const Dense& out, Output output) {
-  const CanonicalRows canonical(a, rows);
-  if (out.numel() == 0) return;
-  prefer_huge_pages(out);
-  const bool zeroed = output == Output::Fresh && zero_lazily(out);
-  dispatch_size(out.data.element_size(), [&](auto tag) {
-    using T = typename decltype(tag)::type;
-    T* data = mutable_elements_of<T>(out.data);
-    write_tiles(
-        a, canonical, out, out,
-        [&](const Line& line) {
-          if (!zeroed) write_zeros(data, line);
-        },
-        [&](const Run& run) { write_entries(run, canonical.values<T>(run), out, data); });
+  with_canonical_rows(a, rows, out, output, [&](const CanonicalRows& canonical) {
+    prefer_huge_pages(out);
+    const bool zeroed = output == Output::Fresh && zero_lazily(out);
+    dispatch_size(out.data.element_size(), [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      T* data = mutable_elements_of<T>(out.data);
+      write_tiles(
+          a, canonical, out, out,
+          [&](const Line& line) {
+            if (!zeroed) write_zeros(data, line);
+          },
+          [&](const Run& run) { write_entries(run, canonical.values<T>(run), out, data); });
+    });
   });
 }
 
