@@ -10,7 +10,7 @@ import torch
 
 import torch_csr
 
-from .matrices import parts
+from .matrices import FLOAT8, parts
 from .reference import wide
 
 
@@ -39,11 +39,13 @@ def assert_equal(actual, expected, what="", *, rtol=0.0, atol=0.0):
         for name, got, want in zip(("crow", "col", "values"), parts(actual), parts(expected)):
             assert_equal(got, want, f"{what} {name}", rtol=rtol, atol=atol)
         return
-    actual, expected = (t.detach().cpu().resolve_conj().resolve_neg() for t in (actual, expected))
-    if actual.element_size() == 1 or actual.dtype == torch.complex32:
+    place = actual.device if actual.device == expected.device else "cpu"
+    actual, expected = (t.detach().to(place).resolve_conj().resolve_neg() for t in (actual, expected))
+    if actual.dtype in (*FLOAT8, torch.complex32):
         actual, expected = actual.to(wide(actual.dtype)), expected.to(wide(actual.dtype))
     if torch.equal(actual, expected):
         return
+    actual, expected = (t.cpu().to(wide(t.dtype)) for t in (actual, expected))
     wrong = (~torch.isclose(actual, expected, rtol=rtol, atol=atol, equal_nan=True)).nonzero()
     if len(wrong):
         first = [(tuple(i), actual[tuple(i)].item(), expected[tuple(i)].item()) for i in wrong[:3].tolist()]
@@ -57,6 +59,24 @@ def assert_same_bits(actual, expected, what=""):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
     as_bytes = (t.detach().cpu().clone(memory_format=torch.contiguous_format).flatten() for t in (actual, expected))
     assert_equal(*(t.view(torch.uint8) for t in as_bytes), f"{what} as bytes")
+
+
+def soil_free_memory(like, device):
+    """Leaves rubbish where the next tensor of this size will lie, or an unwritten result could look right."""
+    torch.full((like.nbytes,), 0x55, dtype=torch.uint8, device=device)
+
+
+def each_mm_strategy(device):
+    """Forces each product kernel of the device in turn, and yields its name."""
+    if torch.device(device).type != "cuda":
+        yield "auto"
+        return
+    try:
+        for name in dict.fromkeys(["auto", *torch.ops.aten_csr._mm_strategies()]):
+            torch.ops.aten_csr._force_mm_strategy(name)
+            yield name
+    finally:
+        torch.ops.aten_csr._force_mm_strategy("auto")
 
 
 @contextlib.contextmanager

@@ -81,6 +81,7 @@ def random_sparse(
     cols,
     density=0.3,
     *,
+    skew=0,
     batch=(),
     dense=(),
     layout=torch.sparse_csr,
@@ -89,9 +90,12 @@ def random_sparse(
     index_dtype=torch.int64,
     device="cpu",
 ):
-    """A CSR or CSC tensor of shape [*batch, rows, cols, *dense]; each matrix has a pattern of its own."""
+    """A CSR or CSC tensor of shape [*batch, rows, cols, *dense]; each matrix has a pattern of its own.
+
+    A `skew` above 0 thins each row by a random factor, so that few rows come near `density`.
+    """
     major, minor = (rows, cols) if layout == torch.sparse_csr else (cols, rows)
-    lengths = torch.binomial(torch.full((major,), float(minor)), torch.full((major,), float(density))).long()
+    lengths = torch.binomial(torch.full((major,), float(minor)), density * torch.rand(major) ** skew).long()
     count, nnz = math.prod(batch), int(lengths.sum())
     crow, col = torch.empty(count, major + 1, dtype=torch.int64), torch.empty(count, nnz, dtype=torch.int64)
     for i in range(count):

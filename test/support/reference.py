@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .matrices import entry_rows, parts
+from .matrices import csr, parts
 
 
 def wide(dtype):
@@ -55,9 +55,23 @@ def sample(a, x):
     return matrices[positions(a)].reshape(a.values().shape)
 
 
-def transposed_parts(a):
-    """The components of one CSR matrix's transpose; duplicates keep their order."""
-    crow, col, values = (t.cpu() for t in parts(a))
+def transposed(a):
+    """The transpose of a CSR or CSC tensor without dense dimensions, in its layout. Duplicates keep their order."""
+    crow, col, values = (t.detach().cpu() for t in parts(a))
+    _, row, column = positions(a)
+    major, minors = (row, a.shape[-1]) if a.layout == torch.sparse_csr else (column, a.shape[-2])
     sorted_col, order = col.long().sort(stable=True)
-    new_crow = torch.searchsorted(sorted_col, torch.arange(a.shape[1] + 1))
-    return new_crow.to(crow.dtype), entry_rows(crow)[order].to(col.dtype), values[order]
+    new_crow = torch.searchsorted(sorted_col, torch.arange(minors + 1).repeat(*col.shape[:-1], 1))
+    new_col = major.reshape(col.shape).gather(-1, order)
+    new_values = values.to(wide(a.dtype)).gather(-1, order).to(a.dtype)
+    return csr(new_crow, new_col, new_values, a.mT.shape, layout=a.layout, index_dtype=crow.dtype)
+
+
+def compress(x, index_dtype=torch.int64):
+    """The CSR form of a dense matrix, or of a batch of matrices with equal entry counts."""
+    x = x.detach().cpu().resolve_conj().resolve_neg()
+    stored = x.to(wide(x.dtype)) != 0
+    crow = torch.nn.functional.pad(stored.sum(-1).cumsum(-1), (1, 0))
+    shape = (*x.shape[:-2], int(crow.max()) if crow.numel() else 0)
+    values = x.to(wide(x.dtype))[stored].to(x.dtype)
+    return csr(crow, stored.nonzero()[:, -1].reshape(shape), values.reshape(shape), x.shape, index_dtype=index_dtype)

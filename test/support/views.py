@@ -2,7 +2,7 @@
 
 import torch
 
-from .matrices import csr, parts
+from .matrices import csr, parts, with_values
 
 FILLER = 96
 
@@ -71,6 +71,18 @@ VIEWS = (*STRIDED_VIEWS, conjugate_bit, negative_bit)
 def sparse_view(a, view):
     """A CSR or CSC tensor with `view` applied to each of its three components."""
     return csr(*(view(t.detach()) for t in parts(a)), a.shape, layout=a.layout)
+
+
+def broadcast(x):
+    """Not the same values: the first slice, repeated with a zero stride."""
+    return x[:1].expand(x.shape) if x.dim() else x
+
+
+def any_view(x, view):
+    """`view` of a dense tensor, or of a sparse one's components."""
+    if x.layout == torch.strided:
+        return view(x)
+    return with_values(x, broadcast(x.values().detach())) if view is broadcast else sparse_view(x, view)
 
 
 def assert_surroundings_untouched(view, what=""):

@@ -1,0 +1,105 @@
+"""Malformed matrices, and every kind of call that must refuse them.
+
+`main` runs each CALL:FAULT of the command line on the GPU in a process of its own, since a
+device-side assertion ends the CUDA context, and prints what each said as JSON.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+
+import torch
+
+import torch_csr
+
+from .matrices import csr, from_lengths, parts
+
+LENGTHS = [3, 0, 5, 2000, 4]
+NNZ = sum(LENGTHS)
+
+# The component, the position and the value; None stands for the number of columns.
+FAULTS = {
+    "column_at_the_end": ("col", 1500, None),
+    "negative_column": ("col", 0, -1),
+    "huge_column": ("col", NNZ - 1, 2**32 + 1),
+    "huge_row_pointer": ("crow", 2, 2**40),
+    "negative_row_pointer": ("crow", 1, -(2**40)),
+    "falling_row_pointer": ("crow", 2, 1),
+    "first_row_pointer": ("crow", 0, 1),
+    "last_row_pointer_short": ("crow", 5, NNZ - 1),
+    "last_row_pointer_long": ("crow", 5, NNZ + 1),
+}
+
+
+def malformed(fault, device, cols=2000):
+    """A matrix with one bad index, and that index's position and value."""
+    crow, col, values = (t.clone() for t in parts(from_lengths(LENGTHS, cols)))
+    component, position, value = FAULTS[fault]
+    value = cols if value is None else value
+    {"crow": crow, "col": col}[component][position] = value
+    return csr(crow, col, values, (len(LENGTHS), cols), device=device), position, value
+
+
+def ones(a, *shape):
+    return torch.ones(shape, device=a.device)
+
+
+def mm_by(strategy):
+    def call(a):
+        if a.is_cuda:
+            names = [name for name in torch.ops.aten_csr._mm_strategies() if name != "auto"]
+            torch.ops.aten_csr._force_mm_strategy(names[strategy])
+        return torch_csr.mm(a, ones(a, a.shape[1], 8))
+
+    return call
+
+
+CALLS = {
+    "to_dense": lambda a: a.to_dense(),
+    "wide_to_dense": lambda a: a.to_dense(),
+    "csc_to_dense": lambda a: a.t().to_dense(),
+    "add": lambda a: ones(a, *a.shape) + a,
+    "wide_add": lambda a: ones(a, *a.shape) + a,
+    "add_": lambda a: ones(a, *a.shape).add_(a),
+    "mv": lambda a: a @ ones(a, a.shape[1]),
+    "mm": lambda a: a @ ones(a, a.shape[1], 8),
+    "mm_first_strategy": mm_by(0),
+    "mm_second_strategy": mm_by(1),
+    "cusparse": lambda a: torch_csr.mm(a, ones(a, a.shape[1], 8), backend="cusparse" if a.is_cuda else "auto"),
+    "transposed_mm": lambda a: a.t() @ ones(a, a.shape[0], 8),
+    "linear": lambda a: torch.nn.functional.linear(ones(a, 8, a.shape[1]), a),
+    "amax": lambda a: torch.sparse.mm(a, ones(a, a.shape[1], 8), "amax"),
+    "sampled_mm": lambda a: torch_csr.sampled_mm(a, ones(a, a.shape[0], 8), ones(a, 8, a.shape[1])),
+    "transpose": torch_csr.transpose,
+}
+
+
+def columns_for(call):
+    return 50_000 if call.startswith("wide") else 2000
+
+
+def _report(case):
+    call, fault = case.split(":")
+    with tempfile.TemporaryFile("w+") as log:
+        # The driver prints an assertion's text straight to the file descriptors.
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        a, _, _ = malformed(fault, "cuda", columns_for(call))
+        try:
+            with torch_csr.enabled():
+                CALLS[call](a)
+            torch.cuda.synchronize()
+            error = "no error"
+        except RuntimeError as raised:
+            error = str(raised)
+        log.seek(0)
+        return {"error": error[:300], "printed": log.read(2000)}
+
+
+def main():
+    torch.set_num_threads(1)
+    # Forking before CUDA starts saves importing torch for each case.
+    with multiprocessing.get_context("fork").Pool(4, maxtasksperchild=1) as pool:
+        print(json.dumps(dict(zip(sys.argv[1:], pool.map(_report, sys.argv[1:], chunksize=1)))))

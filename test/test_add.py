@@ -1,0 +1,100 @@
+"""Sums against dense PyTorch: promotion, rounding and special values. `test_tiles` has the shapes."""
+
+import itertools
+
+import pytest
+import torch
+from support.checks import Cases, assert_equal, overridden
+from support.matrices import FLOATS, csr, random_sparse, whole_numbers, with_values
+from support.reference import densify
+
+import torch_csr
+
+MIXED = (torch.bool, torch.uint8, torch.int32, torch.int64, *FLOATS, torch.complex64)
+
+
+def noisy(shape, dtype):
+    """Values that use the whole mantissa, so that rounding at the wrong moment shows."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, dtype=dtype)
+    return whole_numbers(shape, dtype)
+
+
+def outcome(call, *operands):
+    try:
+        return call(*operands)
+    except RuntimeError as error:
+        return error
+
+
+FORMS = {
+    "x + a": lambda x, a: x + a,
+    "a + x": lambda x, a: a + x,
+    "x - a": lambda x, a: x - a,
+    "a - x": lambda x, a: a - x,
+    "x += a": lambda x, a: x.clone().add_(a),
+    "x -= a": lambda x, a: x.clone().sub_(a),
+    "scalar tensor + a": lambda x, a: x[0, 0] + a,
+    "out=float64": lambda x, a: torch.add(x, a, out=torch.empty_like(x, dtype=torch.float64)),
+    "out=float16": lambda x, a: torch.add(x, a, out=torch.empty_like(x, dtype=torch.float16)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_promotion_and_its_errors_follow_dense(device, form):
+    pattern = random_sparse(5, 7, 0.5)
+    with Cases() as case:
+        for x_dtype, a_dtype in itertools.product(MIXED, MIXED):
+            x, a = noisy((5, 7), x_dtype), with_values(pattern, noisy([pattern._nnz()], a_dtype))
+            with case(f"x {x_dtype}, a {a_dtype}"):
+                expected = outcome(FORMS[form], x, densify(a))
+                with torch_csr.enabled():
+                    actual = outcome(FORMS[form], x.to(device), a.to(device))
+                assert isinstance(actual, RuntimeError) == isinstance(expected, RuntimeError), (actual, expected)
+                if torch.is_tensor(expected):
+                    assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_half_sum_with_alpha_rounds_once(device, dtype):
+    pattern = random_sparse(40, 50, 0.5)
+    x, a = noisy((40, 50), dtype), with_values(pattern, noisy([pattern._nnz()], dtype))
+    # Three times a half is exact in float32, so fusing the multiplication changes nothing.
+    expected = (x.float() + 3 * densify(a).float()).to(dtype)
+    x, a = x.to(device), a.to(device)
+    assert_equal(torch_csr.add(x, a, alpha=3), expected)
+    with overridden():
+        assert_equal(x.add_(a, alpha=3), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_special_values(device, dtype):
+    subnormal = torch.finfo(dtype).smallest_normal / 4
+    special = torch.tensor([0, 1, subnormal, torch.inf, -torch.inf, torch.nan], dtype=dtype)
+    x = special[:, None].repeat(1, 7)
+    a = csr(torch.arange(7) * 6, torch.arange(6).repeat(6), special.repeat(6), (6, 7))
+    expected = x + densify(a)
+    with overridden():
+        assert_equal(x.to(device) + a.to(device), expected)
+        assert_equal(x.to(device).add_(a.to(device)), expected)
+
+
+def test_large_integers_do_not_pass_through_floats(device):
+    a = csr([0, 1], [1], [2**60 + 1], (1, 2), device=device)
+    x = torch.tensor([[2**61 + 1, 1]], device=device)
+    assert torch_csr.add(x, a, alpha=3).tolist() == [[2**61 + 1, 3 * 2**60 + 4]]
+    assert torch_csr.add(x, a.to(torch.bool), alpha=2**60 + 1).tolist() == [[2**61 + 1, 2**60 + 2]]
+
+
+def test_a_scalar_on_the_cpu_joins_any_device(device):
+    a = random_sparse(3, 4, device=device)
+    with overridden():
+        assert_equal(torch.tensor(2.0) + a, 2 + densify(a))
+
+
+def test_values_that_lie_in_the_target_are_refused(device):
+    x = torch.ones(2, 2, device=device)
+    a = csr([0, 1, 2], [1, 0], x.view(-1)[:2], (2, 2))
+    with overridden(), pytest.raises(RuntimeError, match="memory"):
+        x.add_(a)
+    assert_equal(x, torch.ones(2, 2))

@@ -1,0 +1,116 @@
+"""A malformed index is an error that names it on the CPU, and a device-side assertion on CUDA."""
+
+import itertools
+import json
+import re
+
+import pytest
+import torch
+from support.bad_indices import CALLS, FAULTS, columns_for, malformed, ones
+from support.checks import Cases, assert_equal, run_python
+from support.matrices import csr
+
+import torch_csr
+
+INDEX_ERRORS = (RuntimeError, IndexError)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_error_names_position_and_value(call):
+    with Cases() as case, torch_csr.enabled():
+        for fault in FAULTS:
+            a, position, value = malformed(fault, "cpu", columns_for(call))
+            with case(fault):
+                with pytest.raises(INDEX_ERRORS) as error:
+                    CALLS[call](a)
+                assert {position, value} <= set(map(int, re.findall(r"-?\d+", str(error.value)))), str(error.value)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_targets_stay_untouched(fault):
+    a, _, _ = malformed(fault, "cpu")
+    b, bt = ones(a, a.shape[1], 8), ones(a, a.shape[0], 8)
+    calls = {
+        "to_dense": (a.shape, lambda out: torch_csr.to_dense(a, out=out)),
+        "add": (a.shape, lambda out: torch_csr.add(ones(a, *a.shape), a, out=out)),
+        "add_": (a.shape, lambda out: out.add_(a)),
+        "sub_": (a.shape, lambda out: out.sub_(a)),
+        "a + 2 * x": (a.shape, lambda out: torch.add(a, out, alpha=2, out=out)),
+        "mm": (bt.shape, lambda out: torch.mm(a, b, out=out)),
+        "amax": (bt.shape, lambda out: torch_csr.mm(a, b, reduce="amax", out=out)),
+        "addmm_": (bt.shape, lambda out: out.addmm_(a, b, beta=2)),
+        "transposed addmm_": (b.shape, lambda out: out.addmm_(a.t(), bt, beta=2)),
+        "addmv_": (a.shape[:1], lambda out: out.addmv_(a, b[:, 0], beta=2)),
+    }
+    with Cases() as case, torch_csr.enabled():
+        for name, (shape, call) in calls.items():
+            with case(name):
+                out = torch.full(shape, 9.0)
+                with pytest.raises(INDEX_ERRORS):
+                    call(out)
+                assert_equal(out, torch.full(shape, 9.0))
+
+
+@pytest.mark.parametrize(
+    "components",
+    [
+        ([0, 1], [0], [1.0], (2, 3)),
+        ([0, 1, 1, 1], [0], [1.0], (2, 3)),
+        ([0, 1, 2], [0, 1], [1.0], (2, 3)),
+        ([0, 1, 1], [0], [1.0, 2.0], (2, 3)),
+        ([[0, 1, 1]] * 2, [[0]] * 3, [[1.0]] * 2, (2, 2, 3)),
+    ],
+    ids=["crow short", "crow long", "values short", "values long", "batches differ"],
+)
+def test_sizes_are_checked_on_the_host(device, components):
+    crow, col, values = (torch.tensor(part, device=device) for part in components[:3])
+    size, operators = components[3][-2:], torch.ops.aten_csr
+    x = torch.ones(components[3], device=device)
+    for call in (
+        lambda: operators.to_dense(crow, col, values, size),
+        lambda: operators.add(x, crow, col, values, size),
+        lambda: operators.mm(crow, col, values, size, False, x.mT),
+    ):
+        with pytest.raises(RuntimeError):
+            call()
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.int32, torch.int64), (torch.int16, torch.int16), (torch.float32,) * 2], ids=str
+)
+def test_index_dtypes_are_checked_on_the_host(device, dtypes):
+    crow, col = (torch.tensor(part, dtype=dtype, device=device) for part, dtype in zip(([0, 1], [0]), dtypes))
+    with pytest.raises(RuntimeError, match="int32"):
+        torch.ops.aten_csr.to_dense(crow, col, torch.ones(1, device=device), (1, 1))
+
+
+def test_a_tensor_whose_shape_disagrees_with_its_components(device):
+    a = csr([0, 1], [0], [1.0], (2, 3), device=device)
+    with torch_csr.enabled():
+        for call in (a.to_dense, lambda: ones(a, 2, 3) + a, lambda: a @ ones(a, 3, 2)):
+            with pytest.raises(RuntimeError):
+                call()
+
+
+def assert_device_assertions(pairs):
+    cases = [f"{call}:{fault}" for call, fault in pairs]
+    process = run_python("from support.bad_indices import main; main()", *cases)
+    assert process.returncode == 0, process.stderr
+    with Cases() as case:
+        for name, report in json.loads(process.stdout.splitlines()[-1]).items():
+            with case(name):
+                assert "device-side assert" in report["error"], report["error"]
+                assert "torch_csr.validate" in report["printed"], report["printed"]
+
+
+@pytest.mark.cuda
+def test_cuda_asserts_in_each_call():
+    """One fault for each call, since each case needs a new CUDA context."""
+    assert_device_assertions(zip(CALLS, itertools.cycle(FAULTS)))
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+@pytest.mark.parametrize("call", CALLS)
+def test_cuda_asserts_on_every_fault(call):
+    assert_device_assertions((call, fault) for fault in FAULTS)

@@ -1,0 +1,81 @@
+"""One short visit to each kernel, on tensors with nothing around them: what `tools/sanitize.sh` runs."""
+
+import pytest
+import torch
+from support import reference
+from support.checks import assert_equal, describe, each_mm_strategy, overridden
+from support.matrices import convert, from_lengths, parts, random_sparse, whole_numbers
+from support.patterns import skewed_batch
+from support.reference import densify
+
+import torch_csr
+
+LENGTHS = [0, 3, 2600, 0, 0, 1] + [5] * 70 + [0] * 300 + [40]
+TYPES = ((torch.float32, torch.int64), (torch.bfloat16, torch.int32))
+
+
+def ends_its_buffer(x, device):
+    """A misaligned copy, so that the last vector load would cross the end of the allocation."""
+    return torch.cat([x.new_zeros(1), x.flatten()]).to(device)[1:].view(x.shape)
+
+
+@pytest.mark.parametrize("order", ["sorted", "duplicates"])
+def test_tiles(device, order):
+    shapes = [
+        (259, 37, {}),
+        (2, 17_001, {}),
+        (9, 7, {"batch": (2,), "dense": (3,)}),
+        (9, 7, {"layout": torch.sparse_csc}),
+    ]
+    for dtype, index_dtype in (*TYPES, (torch.int8, torch.int32)):
+        for rows, cols, options in shapes:
+            a = random_sparse(rows, cols, 0.05, order=order, dtype=dtype, index_dtype=index_dtype, **options)
+            dense, x, a = densify(a), whole_numbers(a.shape, dtype), convert(a, device)
+            assert_equal(torch_csr.to_dense(a), dense, describe(a))
+            for operand in (x.to(device, copy=True), ends_its_buffer(x, device)):
+                assert_equal(torch_csr.add(operand, a), x + dense, describe(a))
+                assert_equal(torch_csr.add(operand, a, out=operand), x + dense, describe(a))
+
+
+def test_conversions(device):
+    for dtype, index_dtype in (*TYPES, (torch.bool, torch.int32), (torch.complex128, torch.int64)):
+        for batch, rows, cols in (((), 259, 37), ((), 2, 9001), ((2,), 5, 33)):
+            a = random_sparse(rows, cols, 0.1, batch=batch, dtype=dtype, index_dtype=index_dtype)
+            for x in (
+                densify(a).to(device),
+                ends_its_buffer(densify(a), device),
+                densify(a).mT.contiguous().to(device).mT,
+            ):
+                assert_equal(torch_csr.from_dense(x, index_dtype=index_dtype), a, describe(x))
+            assert_equal(torch_csr.transpose(convert(a, device)), reference.transposed(a), describe(a))
+
+
+@pytest.mark.parametrize(("dtype", "index_dtype"), TYPES, ids=["float32", "bfloat16"])
+def test_products(device, dtype, index_dtype):
+    a = from_lengths(LENGTHS, 2600, dtype=dtype, index_dtype=index_dtype)
+    matrix = convert(a, device)
+    for n in (1, 3, 8, 47, 136):
+        b, c = whole_numbers((2600, n), dtype), whole_numbers([n], dtype)
+        expected = (reference.product(a, b) + c).to(dtype)
+        for strategy in each_mm_strategy(device):
+            assert_equal(torch_csr.addmm(c.to(device), matrix, b.to(device)), expected, f"{strategy}: N={n}")
+
+
+def test_other_products(device):
+    a, batch = from_lengths(LENGTHS, 2600), skewed_batch(2)
+    matrix = convert(a, device)
+    for n in (1, 7, 16):
+        b, x = whole_numbers((2600, n)), whole_numbers((a.shape[0], n))
+        for strategy in each_mm_strategy(device):
+            name = f"{strategy}: N={n}"
+            amax, _ = torch.ops.aten_csr._mm_reduce(*parts(matrix), a.shape, b.to(device), "amax", True)
+            assert_equal(amax, reference.product(a, b, "amax").float(), name)
+            assert_equal(torch_csr.mm(convert(batch, device), b.to(device)), densify(batch) @ b, name)
+        assert_equal(torch_csr.mm(matrix.t(), x.to(device)), densify(a).T @ x)
+        assert_equal(torch_csr.sampled_mm(matrix, x.to(device), b.to(device).T).values(), reference.sample(a, x @ b.T))
+    gathered = torch.ops.aten_csr._gather(*parts(matrix)[:2], a.shape, False, 0, densify(a).to(device))
+    assert_equal(gathered, a.values())
+    if device == "cuda":
+        coo = torch.sparse_coo_tensor(torch.stack(reference.positions(a)[1:]).flip(1), a.values().flip(0), a.shape)
+        with overridden():
+            assert_equal(coo.to(device) @ b.to(device), densify(a) @ b)
