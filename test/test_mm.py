@@ -1,8 +1,5 @@
 """Each product kernel against float64, on patterns and widths chosen to hit its cuts, carries and lanes."""
 
-# Each closure is called before its loop goes on.
-# ruff: noqa: B023
-
 import pytest
 import torch
 from support import reference

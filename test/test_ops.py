@@ -162,7 +162,6 @@ class TestOps(TestCase):
 
     @ops(OPS, allowed_dtypes=(torch.float32,))
     def test_deterministic_mode_changes_nothing(self, device, dtype, op):
-        """The mode also fills new memory with NaN, which shows an element that nothing wrote."""
         sample = next(iter(op.sample_inputs(device, dtype)))
         expected = op.expect(sample)
         torch.use_deterministic_algorithms(True)
