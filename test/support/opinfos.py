@@ -194,7 +194,7 @@ def reductions():
 
 
 OUT = {"supports_out": True}
-PRODUCTS = "mm mm.out addmm addmm.out"
+PRODUCTS = "mm mm.out addmm addmm.out _sparse_mm _sparse_addmm"
 s, T = samples, torch.Tensor
 
 # fmt: off
@@ -229,7 +229,7 @@ OPS = [
     dropin("addmm", PRODUCTS, torch.addmm, dense(addmm), s.with_addend(s.mm_either_side), NUMBERS,
            errors=addmm_errors, **OUT),
     dropin("addmm_", PRODUCTS + " addmm_", T.addmm_, dense(addmm), s.with_addend(s.mm_either_side, False), NUMBERS),
-    dropin("mv", "addmv.out addmv mv", torch.mv, dense(torch.matmul), s.mv, NUMBERS, **OUT),
+    dropin("mv", "mv mv.out", torch.mv, dense(torch.matmul), s.mv, NUMBERS, **OUT),
     dropin("addmv", "addmv.out addmv", torch.addmv, dense(addmm), s.with_addend(s.mv), NUMBERS, **OUT),
     dropin("bmm", "bmm bmm.out", torch.bmm, dense(torch.matmul), s.bmm, NUMBERS, **OUT),
     dropin("baddbmm", "baddbmm baddbmm.out", torch.baddbmm, dense(addmm), s.with_addend(s.bmm), NUMBERS, **OUT),
