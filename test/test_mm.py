@@ -155,6 +155,41 @@ def test_batches(device, n, index_dtype):
             check_strategies(case, f"{name}, dense first", device, x.cpu() @ dense, lambda: torch_csr.mm(x, a))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_matrix_that_fills_the_device(device, count):
+    """Only here are the GPU's tiles as large as they get, and their borders found by a launch of their own."""
+    rows, cols = 300_000 if device == "cuda" else 3000, 5000
+    lengths = torch.randint(60, (rows,), device=device)
+    lengths[rows // 2 : rows // 2 + rows // 30], lengths[[0, 777, -1]] = 0, rows
+    lengths = torch.stack([lengths.roll(1001 * i) for i in range(count)])
+    crow = torch.nn.functional.pad(lengths.cumsum(1), (1, 0))
+    col = torch.randint(cols, (count, int(crow[0, -1])), device=device)
+    values, full = torch.randint(-3, 4, col.shape, device=device).float(), whole_numbers((cols, 136), device=device)
+    row = torch.repeat_interleave(lengths.flatten())
+
+    def reduced(b, reduce):
+        terms = values.view(-1, 1) * b[col.flatten()]
+        out = terms.new_zeros(count * rows, b.shape[1])
+        return out.scatter_reduce_(0, row[:, None].expand_as(terms), terms, reduce, include_self=False)
+
+    expected = torch.cat([reduced(piece, "sum") for piece in full.split(8, 1)], 1).view(count, rows, -1)
+    with Cases() as case:
+        for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.complex128):
+            a = csr(crow, col, values, (count, rows, cols), dtype=dtype)
+            for n in (1, 3, 16, 47, 136) if dtype.itemsize <= 4 else (1, 2, 16):
+                b, want = full[:, :n].contiguous().to(dtype), expected[..., :n].to(dtype)
+                check_strategies(case, f"{dtype} N={n}", device, want, lambda: torch_csr.mm(a, b))
+        a, b = csr(crow, col, values, (count, rows, cols)), full[:, :3]
+        want = reduced(b, "amax").view(count, rows, -1)
+        check_strategies(case, "amax", device, want, lambda: torch_csr.mm(a, b, reduce="amax"))
+        with case("sampled_mm"):
+            x = whole_numbers((count * rows, 4), device=device)
+            actual = torch_csr.sampled_mm(a, x.view(count, rows, 4), full[:, :4].T).values()
+            assert_equal(actual.flatten(), (x[row] * full[:, :4][col.flatten()]).sum(1))
+        with case("transpose"):
+            assert_equal(torch_csr.transpose(a).values(), values.gather(1, col.sort(stable=True).indices))
+
+
 def test_more_matrices_than_a_grid_dimension_holds(device):
     a, b = random_sparse(3, 4, 0.6, device=device), whole_numbers((70_000, 4, 2), device=device)
     with Cases() as case:

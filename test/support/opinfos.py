@@ -167,7 +167,7 @@ def addmm_errors(make):
 def sampled_mm_errors(make):
     a = make.sparse(3, 4)
     yield refuse("cannot be multiplied", a, make.dense(3, 2), make.dense(5, 4))
-    yield refuse("size|shape", a, make.dense(4, 2), make.dense(2, 4))
+    yield refuse("product is 4x4", a, make.dense(4, 2), make.dense(2, 4))
     yield refuse("dtype", a, make.dense(3, 2), make.dense(2, 4).double())
 
 

@@ -70,6 +70,7 @@ PRODUCT_PATTERNS = {
     "rows that end on a path cut": lambda: ([n for s in (512, 256, 128, 32) for n in _ends_on_cuts(s, 1)], 1536),
     "rows of 1023": lambda: ([1023] * 9, 1023),
     "rows of 2047 and 2048": lambda: ([2047, 2047, 2048, 2048, 4096], 4096),
+    "pruned weight": lambda: (torch.randint(60, 80, (3300,)).index_fill(0, torch.tensor([5, 6, 3299]), 500), 512),
     "many rows": lambda: (torch.randint(5, (150_000,)), 1000),
 }
 
