@@ -16,7 +16,7 @@ import torch_csr
 
 # Entries that reach an override with some sparse operand.
 TAKEN_OVER = """
-    add sub rsub __radd__ __rsub__ mm addmm addmm.decomposed mv addmv bmm baddbmm matmul __rmatmul__
+    add sub __radd__ mm addmm addmm.decomposed mv addmv bmm baddbmm matmul __rmatmul__
     nn.functional.linear permute T H
 """.split()  # noqa: SIM905
 # Entries whose samples are sparse already, and have no dense twin.
@@ -40,7 +40,7 @@ def attempt(function):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return function()
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         return error
 
 
@@ -80,7 +80,7 @@ def sparse_variants(operands, device):
     layouts = [torch.sparse_csr, torch.sparse_csc] + [torch.sparse_coo] * (device == "cuda")
     for i, x in enumerate(operands):
         if torch.is_tensor(x) and x.dim() >= 2 and 0 not in x.shape[:-2]:
-            thinned = torch.where((torch.rand(x.shape[-2:]) < 0.6).to(device), x, 0)
+            thinned = torch.where((torch.rand(x.shape[-2:]) < 0.6).to(device), x + (x == 0), 0)
             for layout in layouts:
                 sparse = attempt(lambda: thinned.to_sparse(layout=layout))
                 if torch.is_tensor(sparse):

@@ -7,6 +7,15 @@ from torch import Tensor
 
 from . import _native  # noqa: F401
 
+# `gather` and `index_select` lack these dtypes.
+_MOVED_AS_BITS = {
+    **dict.fromkeys([torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz], torch.int8),
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.complex32: torch.int32,
+}
+
 
 def entry_rows(crow: Tensor, nnz: int) -> Tensor:
     """The row of each entry: int64, [..., nnz]."""
@@ -35,6 +44,8 @@ def take(source: Tensor, index: Tensor, dim: int) -> Tensor:
 
 def reorder(values: Tensor, order: Tensor, dense_dim: int = 0) -> Tensor:
     """The entries of `values` in the order that `aten_csr::transpose` returned."""
+    if values.dtype in _MOVED_AS_BITS and not values.requires_grad:
+        return reorder(values.resolve_conj().view(_MOVED_AS_BITS[values.dtype]), order, dense_dim).view(values.dtype)
     if order.dim() == 1:
         return values.index_select(-1 - dense_dim, order)
     return take(values, order.reshape(*order.shape, *[1] * dense_dim), -1 - dense_dim)
