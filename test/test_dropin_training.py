@@ -160,6 +160,24 @@ def test_reduction_gradients_reach_the_values(device, layout, reduce):
         )
 
 
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("lengths", [[3, 0, 9, 1, 0], [0, 0]], ids=["ties", "no entries"])
+def test_winner_gradients_match_pytorchs_cpu_kernel(device, index_dtype, lengths, dtype, reduce):
+    a = from_lengths(lengths, 6, order="duplicates", dtype=torch.float64, index_dtype=index_dtype)
+    b, upstream = whole_numbers((6, 20), torch.float64), whole_numbers((len(lengths), 20), torch.float64)
+
+    def gradients(device, dtype):
+        inputs = [t.requires_grad_() for t in (convert(a, device, dtype).clone(), b.to(device, dtype, copy=True))]
+        return torch.autograd.grad(torch.sparse.mm(*inputs, reduce), inputs, upstream.to(device, dtype))
+
+    expected = gradients("cpu", torch.float64)
+    with overridden("_sparse_mm_reduce_impl_backward"):
+        actual = gradients(device, dtype)
+    assert_equal(actual[0].values(), expected[0].values().to(dtype))
+    assert_equal(actual[1], expected[1].to(dtype))
+
+
 @pytest.mark.parametrize("order", ORDERS)
 def test_sampled_addmm_gradients(device, order):
     a = random_sparse(6, 5, 0.5, order=order, dtype=torch.float64, device=device)

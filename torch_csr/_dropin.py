@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
+import warnings
 from collections.abc import Iterator
 
 import torch
+
+from . import _installation
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,11 +31,22 @@ def _switch(on: bool) -> None:
         _enabled = on
 
 
+@functools.cache
+def _warn_of_unused_gpu() -> None:
+    built = _installation.build_record()
+    if built and not built["cuda"] and torch.cuda.device_count() > 0:
+        advice = "Put nvcc on PATH or set CUDA_HOME, then rebuild it with TORCH_CSR_CUDA=1."
+        warnings.warn(
+            f"torch_csr was built without CUDA, so CUDA tensors keep PyTorch's kernels. {advice}", stacklevel=3
+        )
+
+
 def enable() -> None:
     """Runs PyTorch's CSR and CSC operators on our kernels, in the whole process. A second call does nothing.
 
     No other thread may be running sparse operators during the switch.
     """
+    _warn_of_unused_gpu()
     _switch(True)
 
 

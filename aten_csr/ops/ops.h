@@ -42,6 +42,19 @@ Reduce parse_reduce(std::string_view name);
 std::tuple<at::Tensor, at::Tensor> mm_reduce(const Compressed& a, const at::Tensor& b, Reduce reduce,
                                              bool keep_winners);
 
+struct WantedGradients {
+  bool values, b;
+};
+
+// Either is undefined unless it was wanted.
+struct ReduceGradients {
+  at::Tensor values, b;
+};
+
+// For one matrix and a 2-D `b`.
+ReduceGradients mm_reduce_backward(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                                   Reduce reduce, const at::Tensor& winners, WantedGradients wanted);
+
 // The values of alpha * (x @ y) + beta * a. With beta = 0, `a` may be a bare pattern.
 at::Tensor sampled_mm(const Compressed& a, const at::Tensor& x, const at::Tensor& y,
                       const c10::Scalar& alpha = 1, const c10::Scalar& beta = 0);

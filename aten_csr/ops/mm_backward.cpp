@@ -1,0 +1,108 @@
+// The gradients of a @ b under each reduction.
+#include <ATen/OpMathType.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros.h>
+
+#include "aten_csr/cpu/winners.h"
+#include "aten_csr/ops/checks.h"
+#include "aten_csr/ops/ops.h"
+
+namespace aten_csr::ops {
+namespace {
+
+ReduceGradients sum_backward(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                             WantedGradients wanted) {
+  ReduceGradients result;
+  if (wanted.values) result.values = sampled_mm(a.pattern(), grad, b.mH());
+  if (wanted.b) result.b = mm({a.adjoint(), grad});
+  return result;
+}
+
+ReduceGradients mean_backward(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                              WantedGradients wanted) {
+  // Half types hold neither the counts nor the quotients well.
+  const at::ScalarType wide = at::toOpMathType(grad.scalar_type());
+  const at::Tensor share = grad.to(wide).div(a.crow.diff().clamp_min_(1).unsqueeze(1));
+  return sum_backward(a.to(wide), wanted.values ? b.to(wide) : b, share, wanted);
+}
+
+// out[targets[i]] += weights[i] * grad[i], dropping the targets from `size` up to `limit`. As the transposed
+// product of a matrix with one entry a row, it is repeatable and balanced, which atomic adds are not.
+at::Tensor scatter_products(const at::Tensor& targets, const at::Tensor& weights, const at::Tensor& grad,
+                            int64_t size, int64_t limit) {
+  const at::Tensor crow = at::arange(targets.numel() + 1, targets.options());
+  const Compressed spread("mm", crow, targets.flatten(), weights.flatten(), {limit, targets.numel()}, true);
+  return mm({spread, grad.flatten()}).narrow(0, 0, size);
+}
+
+ReduceGradients winners_backward_by_loops(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                                          const at::Tensor& winners, WantedGradients wanted) {
+  const auto packed = [](const at::Tensor& tensor) { return resolve_bits(tensor).contiguous(); };
+  ReduceGradients result;
+  if (wanted.values) result.values = at::zeros({a.nnz()}, b.options());
+  if (wanted.b) result.b = at::zeros(b.sizes(), b.options());
+  cpu::add_winner_gradients(a.stored({}), packed(b), packed(grad), packed(winners), result.values, result.b);
+  return result;
+}
+
+ReduceGradients winners_backward(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                                 const at::Tensor& winners, WantedGradients wanted) {
+  // A winner of nnz means that none won. It finds an extra entry in an extra column.
+  const at::Tensor entry = winners.to(at::kLong);
+  const at::Tensor b_row = at::constant_pad_nd(a.col.to(at::kLong), {0, 1}, a.cols).take(entry);
+  const int64_t width = b.size(1);
+  ReduceGradients result;
+  if (wanted.values) {
+    const at::Tensor factors = a.cols > 0 ? b.gather(0, b_row.clamp_max(a.cols - 1)) : grad;
+    result.values = scatter_products(entry, factors, grad, a.nnz(), a.nnz() + 1);
+  }
+  if (wanted.b) {
+    const at::Tensor targets = at::arange(width, entry.options()).add(b_row, width);
+    const at::Tensor factors = at::constant_pad_nd(a.values, {0, 1}).take(entry);
+    result.b = scatter_products(targets, factors, grad, b.numel(), b.numel() + width).view(b.sizes());
+  }
+  return result;
+}
+
+ReduceGradients reduce_backward(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                                Reduce reduce, const at::Tensor& winners, WantedGradients wanted) {
+  if (reduce == Reduce::Sum) return sum_backward(a, b, grad, wanted);
+  if (a.csc) {
+    // The forward pass worked on the CSR form.
+    const auto [crow, col, positions] = transpose_pattern(a);
+    const Compressed csr("mm", crow, col, a.values.index_select(0, positions), {a.rows, a.cols}, false);
+    ReduceGradients result = reduce_backward(csr, b, grad, reduce, winners, wanted);
+    if (wanted.values) {
+      result.values = at::empty_like(result.values).index_copy_(0, positions.to(at::kLong), result.values);
+    }
+    return result;
+  }
+  if (reduce == Reduce::Mean) return mean_backward(a, b, grad, wanted);
+  TORCH_CHECK(winners.sizes() == grad.sizes() && is_index_dtype(winners.scalar_type()),
+              "mm: expected the winning entries to be indices of shape ", grad.sizes(), ", but got ",
+              winners.scalar_type(), " of shape ", winners.sizes());
+  if (b.is_cpu() && (a.dtype() == at::kFloat || a.dtype() == at::kDouble))
+    return winners_backward_by_loops(a, b, grad, winners, wanted);
+  return winners_backward(a, b, grad, winners, wanted);
+}
+
+}  // namespace
+
+ReduceGradients mm_reduce_backward(const Compressed& a, const at::Tensor& b, const at::Tensor& grad,
+                                   Reduce reduce, const at::Tensor& winners, WantedGradients wanted) {
+  common_device("mm", {&a.values, &b, &grad, &winners});
+  check_same_dtype("mm", a.values, b);
+  check_same_dtype("mm", a.values, grad);
+  TORCH_CHECK(a.values.dim() == 1 && b.dim() == 2 && b.size(0) == a.cols &&
+                  grad.sizes() == at::IntArrayRef({a.rows, b.size(1)}),
+              "mm: a gradient of shape ", grad.sizes(), " does not belong to the product of a ", a.rows, "x",
+              a.cols, " matrix and one of shape ", b.sizes());
+  ReduceGradients result = reduce_backward(a, b, grad, reduce, winners, wanted);
+  if (wanted.values) result.values = result.values.to(a.dtype());
+  if (wanted.b) result.b = result.b.to(a.dtype());
+  return result;
+}
+
+}  // namespace aten_csr::ops
