@@ -25,7 +25,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
-    config.addinivalue_line("markers", "large: needs about 70 GB of GPU memory; runs with TORCH_CSR_LARGE=1")
+    config.addinivalue_line(
+        "markers", "large: needs a whole 80 GB GPU, or much time on it; runs with TORCH_CSR_LARGE=1"
+    )
     config.addinivalue_line("filterwarnings", "ignore:Sparse .* tensor support is in beta state")
 
 
@@ -36,6 +38,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("large") and os.environ.get("TORCH_CSR_LARGE") != "1":
             item.add_marker(pytest.mark.skip(reason="set TORCH_CSR_LARGE=1"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A fault in a kernel ends the CUDA context, and would fail every later test of this process."""
+    failures = item.session.testsfailed
+    result = yield
+    if item.session.testsfailed > failures and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os._exit(1)  # xdist starts a new worker.
+            item.session.shouldstop = "the CUDA context is broken"
+    return result
 
 
 @pytest.fixture(autouse=True)

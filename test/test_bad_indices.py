@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from support.bad_indices import CALLS, FAULTS, columns_for, malformed, ones
+from support.bad_indices import CALLS, COO_CALLS, FAULTS, columns_for, malformed, ones
 from support.checks import Cases, assert_equal, run_python
 from support.matrices import csr
 
@@ -104,9 +104,11 @@ def assert_device_assertions(pairs):
 
 
 @pytest.mark.cuda
-def test_cuda_asserts_in_each_call():
+@pytest.mark.parametrize("half", range(2))
+def test_cuda_asserts_in_each_call(half):
     """One fault for each call, since each case needs a new CUDA context."""
-    assert_device_assertions(zip(CALLS, itertools.cycle(FAULTS)))
+    pairs = [*zip(CALLS, itertools.cycle(FAULTS)), *((call, "huge_column") for call in COO_CALLS)]
+    assert_device_assertions(pairs[half::2])
 
 
 @pytest.mark.cuda

@@ -1,5 +1,7 @@
 """What a call may allocate, and the graphs, streams and devices that it must respect at full size."""
 
+import gc
+
 import pytest
 import torch
 from support import reference
@@ -12,6 +14,14 @@ from support.views import column_major, oddly_padded, padded, padded_column_majo
 import torch_csr
 
 pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(autouse=True)
+def _no_collection():
+    """Freeing an earlier test's tensors would disturb the counts."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def workspace(call):

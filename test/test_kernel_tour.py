@@ -24,6 +24,7 @@ def test_tiles(device, order):
     shapes = [
         (259, 37, {}),
         (2, 17_001, {}),
+        (9001, 3, {}),
         (9, 7, {"batch": (2,), "dense": (3,)}),
         (9, 7, {"layout": torch.sparse_csc}),
     ]

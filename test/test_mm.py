@@ -179,7 +179,9 @@ def test_a_matrix_that_fills_the_device(device, count):
             for n in (1, 3, 16, 47, 136) if dtype.itemsize <= 4 else (1, 2, 16):
                 b, want = full[:, :n].contiguous().to(dtype), expected[..., :n].to(dtype)
                 check_strategies(case, f"{dtype} N={n}", device, want, lambda: torch_csr.mm(a, b))
-        a, b = csr(crow, col, values, (count, rows, cols)), full[:, :3]
+        a, b = csr(crow, col, values, (count, rows, cols)), full.T.contiguous().T
+        check_strategies(case, "column-major b", device, expected, lambda: torch_csr.mm(a, b))
+        b = full[:, :3]
         want = reduced(b, "amax").view(count, rows, -1)
         check_strategies(case, "amax", device, want, lambda: torch_csr.mm(a, b, reduce="amax"))
         with case("sampled_mm"):

@@ -33,6 +33,14 @@ def test_values_and_winners(device, reduce, special, index_dtype):
                         assert_equal(result[1], winners, "winners")
 
 
+def test_winners_of_a_very_wide_product(device):
+    a, b = from_lengths([3, 0, 2, 3], 3), whole_numbers((3, 100_003))
+    expected = torch.ops.aten._sparse_mm_reduce_impl(a, b.clone().requires_grad_(), "amax")
+    actual = torch.ops.aten_csr._mm_reduce(*parts(a.to(device)), a.shape, b.to(device), "amax", True)
+    assert_equal(actual[0], expected[0])
+    assert_equal(actual[1], expected[1], "winners")
+
+
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
 @pytest.mark.parametrize("n", [1, 5, 32])
 def test_gradients(device, reduce, n, index_dtype):

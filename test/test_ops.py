@@ -33,7 +33,8 @@ class TestOps(TestCase):
 
     def compare(self, op, inputs, device, dtype):
         with Cases() as case:
-            for index_dtype in INDEX_DTYPES:
+            # The drop-in shares the explicit functions' kernels, so one dtype shows that it passes int32 on.
+            for index_dtype in INDEX_DTYPES if op.overrides is None or dtype == torch.float32 else INDEX_DTYPES[1:]:
                 for sample in inputs(device, dtype, index_dtype=index_dtype, set_seed=False):
                     if op.in_place and 0 in sample.input.stride():
                         continue

@@ -59,6 +59,7 @@ assert not any(fallbacks for _, fallbacks in torch_csr._dropin.counters().values
 """
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.large])])
 def test_memory_stays_flat(device):
     pytest.importorskip("psutil")
     process = run_python(FLAT_MEMORY, device, "10000")
@@ -119,10 +120,10 @@ def test_a_result_too_large_for_memory(device):
 @pytest.mark.cuda
 def test_cuda_runs_out_of_workspace():
     """The result is allocated already, so the allocation that fails is one inside our code."""
-    a = from_lengths([2000] * 4000, 2000, device="cuda")
-    b, out = torch.ones(4000, 4, device="cuda"), torch.zeros(2000, 4, device="cuda")
     gc.collect()
     torch.cuda.empty_cache()
+    a = from_lengths([2000] * 4000, 2000, device="cuda")
+    b, out = torch.ones(4000, 4, device="cuda"), torch.zeros(2000, 4, device="cuda")
     held = torch.cuda.memory_allocated()
     torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
     try:

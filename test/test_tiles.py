@@ -57,6 +57,25 @@ def test_shapes_around_tile_borders(device, dtype, part):
 
 
 @each_size
+@pytest.mark.parametrize("flaw", [None, "duplicates"])
+def test_tiles_of_many_rows(device, dtype, flaw):
+    """A GPU's tile takes all the rows that it can hold only if there are a few hundred tiles."""
+    tile = TILE_BYTES // dtype.itemsize
+    shapes = [((), 68_003, 3), ((4001,), 17, 2)]
+    if device == "cuda":
+        shapes += [((), 68_003, tile // 256), ((), 17_001, tile // 64 - 1), ((), 2200, tile // 8 + 1)]
+    with Cases() as case:
+        for batch, rows, cols in shapes:
+            lengths = torch.randint(min(cols, 6) + 1, (rows,))
+            lengths[::301] = cols
+            crow, col, _ = parts(from_lengths(lengths, cols))
+            crow, col = crow.repeat(*batch, 1), col.repeat(*batch, 1)
+            if flaw:
+                col.view(-1)[torch.randint(col.numel(), (40,))] = 1
+            check(case, "tall", csr(crow, col, whole_numbers(col.shape, dtype), (*batch, rows, cols)), device)
+
+
+@each_size
 def test_entries_on_both_sides_of_each_border(device, dtype, index_dtype):
     tile = TILE_BYTES // dtype.itemsize
     with Cases() as case:

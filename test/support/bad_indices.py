@@ -49,8 +49,7 @@ def ones(a, *shape):
 def mm_by(strategy):
     def call(a):
         if a.is_cuda:
-            names = [name for name in torch.ops.aten_csr._mm_strategies() if name != "auto"]
-            torch.ops.aten_csr._force_mm_strategy(names[strategy])
+            torch.ops.aten_csr._force_mm_strategy(strategy)
         return torch_csr.mm(a, ones(a, a.shape[1], 8))
 
     return call
@@ -65,8 +64,8 @@ CALLS = {
     "add_": lambda a: ones(a, *a.shape).add_(a),
     "mv": lambda a: a @ ones(a, a.shape[1]),
     "mm": lambda a: a @ ones(a, a.shape[1], 8),
-    "mm_first_strategy": mm_by(0),
-    "mm_second_strategy": mm_by(1),
+    "mm_by_merge": mm_by("merge"),
+    "mm_by_rows": mm_by("rows"),
     "cusparse": lambda a: torch_csr.mm(a, ones(a, a.shape[1], 8), backend="cusparse" if a.is_cuda else "auto"),
     "transposed_mm": lambda a: a.t() @ ones(a, a.shape[0], 8),
     "linear": lambda a: torch.nn.functional.linear(ones(a, 8, a.shape[1]), a),
@@ -74,6 +73,21 @@ CALLS = {
     "sampled_mm": lambda a: torch_csr.sampled_mm(a, ones(a, a.shape[0], 8), ones(a, 8, a.shape[1])),
     "transpose": torch_csr.transpose,
 }
+
+
+def coo_mm(is_coalesced):
+    def call(a):
+        row = torch.repeat_interleave(torch.tensor(LENGTHS)).to(a.device)
+        coo = torch.sparse_coo_tensor(
+            torch.stack([row, a.col_indices()]), a.values(), a.shape, is_coalesced=is_coalesced, check_invariants=False
+        )
+        return coo @ ones(a, a.shape[1], 8)
+
+    return call
+
+
+# For CUDA and the faults of a column only.
+COO_CALLS = {"coalesced_coo": coo_mm(True), "uncoalesced_coo": coo_mm(False)}
 
 
 def columns_for(call):
@@ -89,7 +103,7 @@ def _report(case):
         a, _, _ = malformed(fault, "cuda", columns_for(call))
         try:
             with torch_csr.enabled():
-                CALLS[call](a)
+                (CALLS | COO_CALLS)[call](a)
             torch.cuda.synchronize()
             error = "no error"
         except RuntimeError as raised:

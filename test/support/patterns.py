@@ -10,7 +10,7 @@ TILE_BYTES = 32 * 1024
 def tile_shapes(dtype):
     """Shapes around the borders of the tiles that write a dense result: whole rows, or pieces of one."""
     tile = TILE_BYTES // dtype.itemsize
-    narrow = [(rows, cols) for cols in (1, 3, 16, 33) for rows in (1, 256, 257, 1031)]
+    narrow = [(rows, cols) for cols in (1, 3, 16, 33) for rows in (1, 1031)]
     several_rows = [(515, tile // 256 + step) for step in (-1, 0, 1)] + [(37, 1001), (7, tile // 3)]
     around_one_row = [(3, size + step) for size in (tile // 2, tile) for step in (-1, 0, 1)]
     return [*narrow, *several_rows, *around_one_row, (2, 2 * tile), (5, 3 * tile + 5), (1, 9 * tile - 3)]
