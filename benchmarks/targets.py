@@ -40,6 +40,10 @@ SPEEDUPS = [
     Speedup("gpu/backward", "stock", 3.0, 1.8),
     Speedup("gpu/sampled_mm", "stock", 1.5, 1.0),
     Speedup("gpu/sampled_mm_row_major", "stock", 1.5, 1.0),
+    Speedup("layout/pad", "pad_sequence", 20, None),
+    Speedup("layout/pad", "cat + jagged", None, 1.0),
+    Speedup("layout/edges", "index_put_", None, 1.5),
+    Speedup("layout/rows", "floor", None, 0.7),
 ]
 CEILINGS = [
     Ceiling("gpu/to_dense", "ours", 12, "µs on `small`", "small"),
@@ -48,6 +52,8 @@ CEILINGS = [
     Ceiling("gpu/add", "workspace %", 1, "workspace, % of the output"),
     Ceiling("gpu/mm", "workspace %", 100, "workspace, % of the operands"),
     Ceiling("gpu/mm_bfloat16", "workspace %", 100, "workspace, % of the operands"),
+    Ceiling("layout/evolution", "ours", 270, "µs a generation"),
+    Ceiling("layout/evolution", "loss", 0.02, "loss of the best seed", "best seed"),
 ]
 
 
