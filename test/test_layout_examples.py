@@ -23,7 +23,7 @@ def test_recurrent_nets(monkeypatch, capsys, device):
 
 def test_evolution_fits_the_curve(monkeypatch, capsys, device):
     """On a GPU this is the whole example: compiled, and replayed as a graph."""
-    quick = ["--points", 100, "--seeds", 2, "--no-compile"] if device == "cpu" else []
+    quick = ["--points", 100, "--no-compile"] if device == "cpu" else []
     run(monkeypatch, differential_evolution, "--device", device, *quick)
     assert float(capsys.readouterr().out.rpartition("best loss:")[2]) <= 0.02
 

@@ -104,27 +104,27 @@ class ReduceRuns(Rule):
     @staticmethod
     def keep(ctx: Any, result: Tensor, *args: Any) -> None:
         values, order, slots, ctx.count, ctx.reduce = args
+        ctx.edges = values.shape[0]
         save(ctx, order, slots, *((values, result) if ctx.reduce in ("amax", "amin") else ()))
 
     @staticmethod
     def gradients(ctx: Any, saved: Sequence[Any], grad: Tensor) -> dict[int, Tensor]:
-        order, slots = saved[:2]
-        if order.shape[0] == 0:
-            return {0: grad}
-        targets = torch.empty_like(slots).scatter_(0, order, slots)
+        targets = ReduceRuns.targets(ctx, *saved[:2])
         return {0: ReduceRuns.weighted(ctx, saved, targets, grad.index_select(0, targets))}
 
     @staticmethod
     def tangent(ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
-        order, slots = saved[:2]
-        if order.shape[0] == 0:
-            return tangents[0].clone()
-        targets = torch.empty_like(slots).scatter_(0, order, slots)
-        return ops._reduce_runs(ReduceRuns.weighted(ctx, saved, targets, tangents[0]), order, slots, ctx.count, "sum")
+        terms = ReduceRuns.weighted(ctx, saved, ReduceRuns.targets(ctx, *saved[:2]), tangents[0])
+        return ops._reduce_runs(terms, *saved[:2], ctx.count, "sum")
+
+    @staticmethod
+    def targets(ctx: Any, order: Tensor, slots: Tensor) -> Tensor:
+        """Each edge's slot: its own number where `order` is empty."""
+        return torch.arange(ctx.edges, device=order.device).scatter(0, order, slots)
 
     @staticmethod
     def weighted(ctx: Any, saved: Sequence[Any], targets: Tensor, terms: Tensor) -> Tensor:
-        """Each entry's term times its share in the slot that `targets` names."""
+        """Each edge's term times its share in the slot that `targets` names."""
         if ctx.reduce == "sum":
             return terms
         if ctx.reduce == "mean":
