@@ -46,7 +46,7 @@ def npz(**changes):
         "\ufeff" + GENERAL,
         gzip.compress(GENERAL.upper().encode(), mtime=0),
     ],
-    ids="plain upper lower crlf fortran no-last-newline ends-in-cr blank-lines bom gzip".split(),
+    ids=["plain", "upper", "lower", "crlf", "fortran", "no-last-newline", "ends-in-cr", "blank-lines", "bom", "gzip"],
 )
 def test_spellings(load, content):
     assert_equal(densify(load(content)), torch.tensor([[1, 0, 20.5], [-1.5, 0, 0]], dtype=torch.float64))

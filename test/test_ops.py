@@ -3,12 +3,15 @@
 import pytest
 import torch
 from support.checks import Cases, assert_equal
+from support.layout_opinfos import LAYOUT_OPS
 from support.matrices import parts
-from support.opinfos import OPS, label, map_tensors
+from support.opinfos import OPS as CORE_OPS
+from support.opinfos import label, map_tensors
 from support.views import VIEWS, assert_surroundings_untouched, broadcast
 from torch.testing._internal.common_device_type import OpDTypes, instantiate_device_type_tests, onlyCUDA, ops
 from torch.testing._internal.common_utils import TestCase
 
+OPS = [*CORE_OPS, *LAYOUT_OPS]
 INDEX_DTYPES = (torch.int32, torch.int64)
 CAPTURABLE = [op for op in OPS if not op.syncs]
 
@@ -112,7 +115,7 @@ class TestOps(TestCase):
             self.skipTest("takes one tensor")
         for args, options in calls:
             with op.context(), pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
-                op(*args, **options)
+                op(*args, **sample.kwargs, **options)
 
     @onlyCUDA
     @ops(CAPTURABLE, allowed_dtypes=(torch.float32,))

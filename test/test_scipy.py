@@ -65,7 +65,9 @@ def test_odd_arrays_are_read_and_never_shared(format, change):
     assert pickle.dumps(s) == before
 
 
-@pytest.mark.parametrize("dtype", "bool uint8 int8 uint16 int32 uint64 int64 float32 complex64 complex128".split())
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int8", "uint16", "int32", "uint64", "int64", "float32", "complex64", "complex128"]
+)
 def test_dtypes_are_kept(dtype):
     assert_equal(densify(torch_csr.from_scipy(build("csc", dtype))), torch.from_numpy(DENSE.astype(dtype)))
 

@@ -176,6 +176,9 @@ def test_a_sum_into_a_sparse_target(device):
     with overridden(), pytest.raises(RuntimeError, match="can't be cast"):
         convert(a, dtype=torch.int64).add_(b)
 
+    with overridden("sub_.Tensor"):
+        assert_equal(densify(a.clone().sub_(b, alpha=-2)), expected)
+
     values, doubled = a.values(), a.values() * 2
     with overridden("add_.Tensor"):
         a += a

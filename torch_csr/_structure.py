@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _layout_rules  # noqa: F401
+from ._entries import reorder
 from ._functional import recompress
 from ._parts import Kind, Parts, describe, rebuild, to_torch, unpack
 
@@ -165,11 +166,11 @@ def _canonical(parts: Parts) -> Parts:
 
 def _take_rows(parts: Parts, rows: Tensor, nnz: int | None = None) -> Parts:
     crow, col, positions = ops._select_rows(parts.crow, parts.col, parts.size, rows, nnz)
-    # On each device, the form of indexing whose gradient adds up repeated rows in a fixed order.
-    if positions.is_cuda:
+    if positions.is_cuda and parts.values.requires_grad:
+        # There the gradient of index_select would add up repeated rows with atomics, in any order.
         values = parts.values[(..., positions, *[slice(None)] * parts.dense_dim)]
     else:
-        values = parts.values.index_select(-1 - parts.dense_dim, positions)
+        values = reorder(parts.values, positions, parts.dense_dim)
     return Parts(crow, col, values, (rows.shape[0], parts.size[1]), False, parts.dense_dim)
 
 

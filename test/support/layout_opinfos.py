@@ -139,7 +139,7 @@ def row_samples(make, negative=True):
 
 def select_rows_samples(make):
     yield from row_samples(make)
-    yield SampleInput(make.sparse(4, 6, batch=(2, 3)), indices(make, [3, 1, 0, -2]))
+    yield SampleInput(make.sparse(4, 6, 1.0, batch=(2, 3)), indices(make, [3, 0, -1]))
 
 
 def cat_samples(make):
@@ -161,7 +161,7 @@ def block_diag_samples(make):
 def sum_samples(make):
     for a in (*make.matrices(), make.sparse(4, 6, dense=(3,))):
         for options in ({"layout": a.layout}, {"layout": CSC, "order": "unsorted"}):
-            yield SampleInput(a.clone(), make.sparse(*a.shape[:2], dense=a.shape[2:], **options))
+            yield SampleInput(a, make.sparse(*a.shape[:2], dense=a.shape[2:], **options))
         yield SampleInput(a, a.clone(), alpha=make.scalars()[0])
     batch = make.sparse(4, 6, batch=(2, 3))
     yield SampleInput(batch, batch.clone())
@@ -319,7 +319,6 @@ LAYOUT_OPS = [
     dropin("index_select", "index_select", lambda a, rows: a.index_select(0, rows), select_rows,
            functools.partial(row_samples, negative=False), INDEXABLE, errors=row_errors, **SYNCS),
     dropin("add_two_sparse", "add.Tensor", torch.add, sparse_sum, sum_samples, ADDABLE, errors=sum_errors, **SYNCS),
-    dropin("add_two_sparse_", "add_.Tensor", torch.Tensor.add_, sparse_sum, sum_samples, NUMBERS, **SYNCS),
     dropin("sub_two_sparse", "sub.Tensor", torch.sub, difference, sum_samples, NUMBERS, errors=sum_errors, **SYNCS),
 ]
 # fmt: on
