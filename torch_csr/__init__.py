@@ -1,6 +1,6 @@
 """Fast, repeatable CSR operations for PyTorch."""
 
-from . import _native, nn  # noqa: F401
+from . import _native, distributed, nn  # noqa: F401
 from ._dropin import disable, enable, enabled, is_enabled
 from ._edges_to_dense import edges_to_dense
 from ._functional import add, addmm, from_dense, mm, sampled_mm, to_dense, transpose
@@ -19,6 +19,7 @@ __all__ = [
     "canonicalize",
     "cat",
     "disable",
+    "distributed",
     "edges_to_dense",
     "enable",
     "enabled",

@@ -1,10 +1,16 @@
-"""Mends the operand order with which torch.compile calls `__torch_function__` for `@`."""
+"""Ways round two faults of Dynamo, the tracer of torch.compile."""
 
 import operator
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+def is_exporting() -> bool:
+    """Dynamo 2.11 takes `torch.compiler.is_exporting()` for true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
 
 
 class TorchFunction(classmethod):  # type: ignore[type-arg]

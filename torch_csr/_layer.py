@@ -34,6 +34,13 @@ class PatternLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, nnz={len(self.col_indices)}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_pattern"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._renew_pattern()
+
     def _renew_pattern(self) -> None:
         self._pattern = Pattern(self.crow_indices, self.col_indices, (self.out_features, self.in_features))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._autocast import lowered
+from ._dynamo import is_exporting
 from ._pattern import Pattern
 from ._products import call_addmm, call_mm
 from ._rule import is_transformed
@@ -29,16 +30,20 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bia
     rows, cols = pattern.size
     if x.dim() == 0 or x.shape[-1] != cols:
         raise RuntimeError(f"expected an input of shape [..., {cols}], but got {tuple(x.shape)}")
+    crow, col = pattern.crow, pattern.col
+    if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_transformed()):
+        # DDP rewrites all buffers before each forward pass, for which autograd would refuse the earlier ones.
+        crow, col = crow.data, col.data
     # With a base, the dense product is paid for on either path.
-    if _dense_is_faster(x, pattern.col.shape[0], pattern.size, with_product=base is None) and not is_transformed():
+    if _dense_is_faster(x, col.shape[0], pattern.size, with_product=base is None) and not is_transformed():
         tensors: Any = (x, values, base, bias)
         if torch.is_autocast_enabled(x.device.type):
             tensors = [lowered(tensor, x.device.type) for tensor in tensors]
-        return _Densified.apply(*tensors, pattern.crow, pattern.col, pattern.size)
+        return _Densified.apply(*tensors, crow, col, pattern.size)
 
     addend = bias if base is None else F.linear(x, base, bias)
     transposed = pattern.known_transpose() if x.requires_grad and torch.is_grad_enabled() else ()
-    product = (pattern.crow, pattern.col, values, (cols, rows), True, x, True)
+    product = (crow, col, values, (cols, rows), True, x, True)
     if addend is None:
         return call_mm((*product, "auto"), transposed)
     return call_addmm((addend, *product, 1, 1, "auto"), transposed)
@@ -47,7 +52,7 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bia
 def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], with_product: bool) -> bool:
     elements, work = size[0] * size[1], x.numel()
     # An exported program must take one path for any number of tokens.
-    if (torch.compiler.is_exporting() and _is_symbolic(work)) or elements == 0:
+    if (is_exporting() and _is_symbolic(work)) or elements == 0:
         return False
     device = "cuda" if x.is_cuda else "cpu"
     saving = nnz - elements * DENSE_COST[_precision(x, device)] if with_product else nnz

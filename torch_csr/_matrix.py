@@ -14,6 +14,8 @@ from ._dynamo import TorchFunction
 from ._entries import entry_rows, reorder
 from ._parts import Operand, Parts, describe, is_sparse, to_torch, unpack
 from ._pattern import Pattern
+from ._structure import canonicalize, select_rows
+from ._validate import validate
 
 FORMAT_VERSION = 1
 
@@ -140,7 +142,7 @@ class CSRMatrix:
     def __rsub__(self, other: Operand) -> Any:
         return _sum(other, self, -1)
 
-    @TorchFunction
+    @TorchFunction  # type: ignore[arg-type]
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -151,8 +153,6 @@ class CSRMatrix:
 
     def __getitem__(self, rows: Tensor | slice | int | Sequence[int]) -> "CSRMatrix":
         """The chosen rows of each matrix: by numbers, a slice or a mask. One number gives a matrix of one row."""
-        from . import select_rows
-
         return select_rows(self, _row_numbers(rows, self._pattern.size[0], self.device))
 
     def __repr__(self) -> str:
@@ -215,8 +215,6 @@ def _assemble(pattern: Pattern, values: Tensor) -> CSRMatrix:
 
 
 def _validate(a: Operand) -> None:
-    from . import validate
-
     # While tracing there is nothing to look at; the kernels check each index that they use.
     if not torch.compiler.is_compiling() and a.device.type != "meta":
         validate(a)
@@ -256,34 +254,27 @@ def _require_one_device(first: Tensor, second: Tensor) -> None:
         )
 
 
-def _row_numbers(rows: Any, count: int, device: torch.device) -> Tensor:
+def _row_numbers(rows: Any, count: int, device: torch.device) -> Tensor | Sequence[int]:
     if isinstance(rows, slice):
         chosen = range(count)[rows]
         return torch.arange(len(chosen), device=device) * chosen.step + chosen.start
     if isinstance(rows, tuple) or rows is None or rows is Ellipsis:
         raise TypeError("a CSRMatrix is indexed by its rows alone: numbers, a slice or a mask")
-    rows = torch.as_tensor(rows, dtype=torch.int64 if isinstance(rows, (list, range)) and not rows else None)
-    if rows.dtype == torch.bool:
-        if rows.shape != (count,):
-            raise IndexError(f"a mask of shape {tuple(rows.shape)} does not fit {count} rows")
-        rows = rows.nonzero().squeeze(1)
-    return torch.atleast_1d(rows).to(device)
+    return rows if isinstance(rows, Sequence) else torch.atleast_1d(torch.as_tensor(rows))
 
 
 def _sum(left: Any, right: Any, sign: int) -> Any:
     """`left + sign * right`, where at least one is a CSRMatrix: dense unless both are sparse."""
     if not isinstance(left, (Tensor, CSRMatrix)) or not isinstance(right, (Tensor, CSRMatrix)):
         return NotImplemented
-    if not is_sparse(left):
+    if isinstance(left, Tensor) and not is_sparse(left):
         return _functional.add_signed(left, right, 1, sign)
-    if not is_sparse(right):
+    if isinstance(right, Tensor) and not is_sparse(right):
         return _functional.add_signed(right, left, sign, 1)
     return _sparse_sum(CSRMatrix(left, check=False), CSRMatrix(right, check=False), sign)
 
 
 def _sparse_sum(a: CSRMatrix, b: CSRMatrix, sign: int) -> CSRMatrix:
-    from . import canonicalize
-
     if a._pattern is b._pattern:
         return a.with_values(a._values + b._values if sign > 0 else a._values - b._values)
     if a._pattern.size != b._pattern.size:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ._dynamo import is_exporting
 from ._rule import transforms_active
 
 
@@ -24,7 +25,7 @@ class Pattern:
     def __init__(self, crow: Tensor, col: Tensor, size: tuple[int, int]) -> None:
         self.crow, self.col, self.size = crow, col, size
         self._transposed: tuple[Pattern, Tensor] | None = None
-        self._versions = (0, 0)
+        self._stamp: tuple[int, ...] = ()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Pattern, (self.crow, self.col, self.size)
@@ -41,19 +42,20 @@ class Pattern:
     def _cached(self) -> "tuple[Pattern, Tensor] | None":
         if torch.compiler.is_compiling():
             # An exported program would store the cache as constants.
-            return None if torch.compiler.is_exporting() else self._transposed
-        if self._transposed is not None and self._versions != self._current_versions():
+            return None if is_exporting() else self._transposed
+        if self._transposed is not None and self._stamp != self._current_stamp():
             self._transposed = None
         if self._transposed is None and may_cache(self.col):
-            self._versions = self._current_versions()
+            self._stamp = self._current_stamp()
             self._transposed = self._transpose()
         return self._transposed
 
-    def _current_versions(self) -> tuple[int, int]:
+    def _current_stamp(self) -> tuple[int, ...]:
         """The indices are meant to stay as they are, but checkpoint loaders and DDP write into buffers."""
-        if self.crow.is_inference() or self.col.is_inference():
-            return 0, 0
-        return self.crow._version, self.col._version
+        crow, col = self.crow, self.col
+        if crow.is_inference() or col.is_inference():
+            return (col.data_ptr(),)
+        return col.data_ptr(), crow._version, col._version
 
     def _transpose(self) -> "tuple[Pattern, Tensor]":
         crow, col, order = torch.ops.aten_csr.transpose(self.crow, self.col, self.size)
