@@ -202,6 +202,27 @@ def test_backward_after_disable(device):
     assert_equal(b.grad, expected_b)
 
 
+def test_backward_notices_values_changed_in_place(device):
+    a = random_sparse(7, 5, device=device)
+    values = a.values().clone().requires_grad_() * 1
+    with overridden("_sparse_mm"):
+        out = torch.sparse.mm(with_values(a, values), whole_numbers((5, 3), device=device).requires_grad_())
+        values.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+@LAYOUTS
+def test_trained_weight_serves_in_inference_mode(device, layout):
+    weight = random_sparse(7, 5, layout=layout, device=device).requires_grad_()
+    x = whole_numbers((3, 5), device=device)
+    expected = x.cpu() @ densify(weight).T
+    with overridden("mm"), torch.inference_mode():
+        assert_equal(torch.nn.functional.linear(x, weight), expected)
+        assert_equal(x @ weight.T, expected)
+        assert_equal(x @ weight.clone().t(), expected)
+
+
 def test_gradient_of_a_matrix_too_large_to_densify(device):
     nodes = 500_000  # 1 TB as a dense matrix.
     a = from_lengths(torch.randint(3, (nodes,)), nodes, order="duplicates", device=device)

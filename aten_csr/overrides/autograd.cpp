@@ -47,10 +47,11 @@ at::Tensor cast_gradient(const at::Tensor& values, at::ScalarType dtype) {
 
 // torch.sparse_csr_tensor and torch.sparse_csc_tensor
 struct SparseConstructor : torch::autograd::Function<SparseConstructor> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*values*/, const Call& call) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& values, const Call& call) {
     at::Tensor result = run_below_autograd(call);
     context->set_materialize_grads(false);
-    context->save_for_backward({result});
+    // The result shares the memory of `values` but not its version, so only this notices a change in place.
+    context->save_for_backward({result, values});
     return result;
   }
 

@@ -3,8 +3,8 @@
 
 #include <numeric>
 
-#include "aten_csr/ops/checks.h"
 #include "aten_csr/ops/ops.h"
+#include "aten_csr/ops/registration.h"
 #include "aten_csr/overrides/handlers.h"
 #include "aten_csr/overrides/sparse_tensor.h"
 
@@ -32,16 +32,22 @@ Results recompress(const at::Tensor& sparse, c10::Layout layout) {
   return {sparse_tensor(ops::recompress(arrays_of("transpose", sparse)))};
 }
 
+// A view of a normal tensor is a normal tensor, also in inference mode: it shares its base's version counter.
+Results view_of(const at::Tensor& base, const ops::Compressed& a) {
+  if (base.is_inference() || !c10::InferenceMode::is_enabled()) return {sparse_tensor(a)};
+  const c10::InferenceMode normal_mode(false);
+  const ops::KernelScope scope;
+  return {sparse_tensor(a)};
+}
+
 // The view with dimensions in `order`, if that moves no more than the rows and columns.
 Results permuted(const at::Tensor& sparse, at::IntArrayRef order) {
-  const int64_t batch_dim = sparse.dim() - 2 - sparse.dense_dim();
+  const ops::Compressed a = arrays_of("transpose", sparse);
   at::DimVector expected(sparse.dim());
   std::iota(expected.begin(), expected.end(), 0);
-  if (order == at::IntArrayRef(expected)) return {sparse_tensor(arrays_of("permute", sparse))};
-  const ops::Compressed a = arrays_of("transpose", sparse);
-  std::swap(expected[batch_dim], expected[batch_dim + 1]);
-  if (order != at::IntArrayRef(expected)) return {};
-  return {sparse_tensor(a.transposed())};
+  if (order == at::IntArrayRef(expected)) return view_of(sparse, a);
+  std::swap(expected[a.batch.size()], expected[a.batch.size() + 1]);
+  return order == at::IntArrayRef(expected) ? view_of(sparse, a.transposed()) : Results();
 }
 
 }  // namespace
