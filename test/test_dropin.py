@@ -108,6 +108,13 @@ def test_indices_changed_in_place_are_seen(device):
         assert_equal(a.t() @ b, densify(a).T @ b.cpu())
 
 
+def test_linear_takes_a_batch_of_sequences(device):
+    x, weight = whole_numbers((2, 3, 22), device=device), random_sparse(13, 22, device=device)
+    with overridden():
+        for bias in (None, whole_numbers([13], device=device)):
+            assert_equal(F.linear(x, weight, bias), F.linear(x, densify(weight).to(device), bias))
+
+
 def test_inference_mode(device):
     with torch.inference_mode(), overridden():
         a, x = random_sparse(5, 5, device=device), whole_numbers((5, 5), device=device)

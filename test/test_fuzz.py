@@ -70,9 +70,7 @@ class RandomMake(Make):
 def draw(seed, device):
     """An operation and a few of its samples. Consecutive seeds take the operations in turn."""
     op = OPS[seed % len(OPS)]
-    # With a bias and a batch, PyTorch's `linear` is a product and a sum, each rounded.
-    dtypes = [d for d in op.supported_dtypes(device) if d.itemsize > 2 or "linear" not in op.name]
-    samples = list(op.samples(RandomMake(device, random.choice(sorted(dtypes, key=str)))))
+    samples = list(op.samples(RandomMake(device, random.choice(sorted(op.supported_dtypes(device), key=str)))))
     return op, [samples[0], *random.sample(samples[1:], min(len(samples) - 1, 5))]
 
 

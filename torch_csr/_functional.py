@@ -181,9 +181,9 @@ def _reduced_product(sparse: Operand, parts: Parts, b: Tensor, dense_first: bool
 
 def _copy_to_out(result: Tensor, out: Tensor) -> Tensor:
     _require_dense("mm", "out", out)
-    if out.dtype != result.dtype or out.device != result.device:
-        raise RuntimeError(
-            f"mm: expected out to be {result.dtype} on {result.device}, but got {out.dtype} on {out.device}"
-        )
+    if out.device != result.device:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found {result.device} and {out.device}")
+    if out.dtype != result.dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
     # A one-tensor cat is a copy that resizes `out` and refuses gradients as every out= does.
     return torch.cat([result], out=out)

@@ -157,7 +157,6 @@ def linear(make):
     for a in make.matrices():
         yield SampleInput(make.dense(5, a.shape[1]), a)
         yield SampleInput(make.dense(5, a.shape[1]), a, make.dense(a.shape[0]))
-    yield SampleInput(make.dense(2, 3, 22), make.sparse(13, 22), make.dense(13))
 
 
 def with_addend(products, broadcast=True):
