@@ -52,6 +52,7 @@ void add_entries(const Sum<T> sum, const Run& run, const T* values, const Dense&
   const int64_t* x_offsets = alike ? out_offsets : own_offsets;
   const int64_t count = run.count, inner = out.inner, x_step = x.inner_stride, out_step = out.inner_stride;
   if (inner == 1) {
+    prefetch_stream(values, count * sizeof(T));
     for (int64_t i = 0; i < count; ++i) to[out_offsets[i]] = sum(from[x_offsets[i]], values[i]);
   } else {
     for (int64_t i = 0; i < count; ++i) {

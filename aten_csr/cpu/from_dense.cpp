@@ -50,8 +50,7 @@ void flag_cells(const Dense& x, int64_t matrix, int64_t begin, int64_t count, ui
     const T* cells = elements_of<T>(x.data) + strides.at(matrix, row, col);
     const int64_t run = rows_adjoin ? count : std::min(count, x.cols - col);
     if (inner == 1 && strides.col == 1) {
-      for (uint64_t byte = 0; byte < run * sizeof(T); byte += kCacheLine)
-        prefetch(cells, byte + kStreamAheadBytes);
+      prefetch_stream(cells, run * sizeof(T));
       for (int64_t i = 0; i < run; ++i) flags[i] = is_nonzero(cells[i], magnitude);
     } else {
       for (int64_t i = 0; i < run; ++i) {

@@ -10,7 +10,7 @@
 namespace aten_csr::cpu {
 namespace {
 
-constexpr int64_t kPieceCost = 16384;  // Less work than this does not pay for waking a thread.
+constexpr int64_t kPieceCost = 8192;  // Less work than this does not pay for waking a thread.
 constexpr int64_t kPiecesPerThread = 32;
 
 struct alignas(64) Share {

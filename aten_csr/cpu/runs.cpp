@@ -14,6 +14,7 @@ void walk(const Piece piece, const Index* begin, const Index* end, IndexArray co
   alignas(64) int64_t rows[kRunEntries + kBurst];
   int64_t first = 0, count = 0;
   const auto flush = [&] {
+    (col + first).visit([=](auto* typed) { prefetch_stream(typed, count * sizeof(*typed)); });
     if (count > 0) visit({piece.matrix, first, count, rows, col + first});
     first += std::exchange(count, 0);
   };

@@ -178,6 +178,12 @@ constexpr int64_t kCachedBytes = 1 << 20;    // Rows are gathered from a larger 
 // Safe for any offset, even one made from an index that has not been checked yet.
 inline void prefetch(const void* base, uint64_t byte_offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + byte_offset));
+  asm volatile("");  // Or GCC drops the calls of a function that only prefetches.
+}
+
+// For a loop that reads an array in bursts: asks for the bytes a little way beyond the burst at `begin`.
+inline void prefetch_stream(const void* begin, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(begin, byte + kStreamAheadBytes);
 }
 
 }  // namespace aten_csr::cpu

@@ -3,6 +3,7 @@
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/simd.h"
 #include "aten_csr/cpu/tiles.h"
 
 namespace aten_csr::cpu {
@@ -23,6 +24,7 @@ void write_entries(const Run& run, const T* values, const Dense& out, T* data) {
   run.locate(Strides(out), offsets);
   const int64_t count = run.count, inner = out.inner, step = out.inner_stride;
   if (inner == 1) {
+    prefetch_stream(values, count * sizeof(T));
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) data[offsets[i]] = values[i];
   } else {
