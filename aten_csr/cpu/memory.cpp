@@ -15,7 +15,8 @@ namespace aten_csr::cpu {
 #if defined(__linux__)
 namespace {
 
-constexpr size_t kLargeBytes = size_t{4} << 20;
+// malloc recycles smaller blocks, so they rarely fault.
+constexpr size_t kLargeBytes = size_t{32} << 20;
 
 struct Bytes {
   char *begin, *end;

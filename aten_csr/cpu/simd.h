@@ -156,18 +156,21 @@ void keep_lanes(Vector<T, Lanes>& vector, int64_t begin, int64_t end) {
 // inlines, so each instruction set needs a function of its own.
 template <typename V>
 void keep_larger(Constant<kPortableBytes>, V& best, const V& other) {
-  best = ((other > best) | (other != other)) ? other : best;
+  best = best < other ? other : best;
+  best = other != other ? other : best;
 }
 
 #if defined(__x86_64__)
 template <typename V>
 ATEN_CSR_AVX2 void keep_larger(Constant<kAvx2Bytes>, V& best, const V& other) {
-  best = ((other > best) | (other != other)) ? other : best;
+  best = best < other ? other : best;
+  best = other != other ? other : best;
 }
 
 template <typename V>
 ATEN_CSR_AVX512 void keep_larger(Constant<kAvx512Bytes>, V& best, const V& other) {
-  best = ((other > best) | (other != other)) ? other : best;
+  best = best < other ? other : best;
+  best = other != other ? other : best;
 }
 #endif
 
