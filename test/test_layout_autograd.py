@@ -68,6 +68,20 @@ def test_torch_func_and_compile_agree_with_eager(name, device):
     assert_equal(torch.autograd.grad(compiled(m.with_values(v).values()), v)[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", PLAIN)
+def test_second_derivatives_under_torch_func(name):
+    v, loss = torch.randn(NNZ), lambda v: PLAIN[name](v).pow(3).sum()
+    along = torch.randn(NNZ)
+    expected = torch.autograd.functional.hvp(loss, v, along)[1]
+    assert_equal(torch.func.jvp(torch.func.grad(loss), (v,), (along,))[1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_vmap():
+    batch = torch.randn(3, NNZ)
+    for name, function in PLAIN.items():
+        assert_equal(torch.vmap(function)(batch), torch.stack([function(v) for v in batch]), name)
+
+
 def test_equal_extremes_share_the_gradient(device):
     v = torch.tensor([2.0, 1, 2], device=device, requires_grad=True)
     zeros = on(v, [0, 0, 0])
@@ -113,6 +127,7 @@ def test_opcheck(device):
         (ops._select_rows, (crow, col, size, on(v, [3, 0]), 5)),
         (ops._join_patterns, ([crow, crow], [col, col], [ROWS] * 2, [COLS] * 2, True)),
         (ops._pad, ([v, torch.ones(2, device=device)], 1.5, 4)),
+        (ops._pad_tracked, ([v, torch.ones(2, device=device)], 1.5, 4)),
         (ops._pad_rows, (v, crow, 4, 0)),
         (ops._unpad_rows, (torch.randn(ROWS, 3, device=device, requires_grad=True), crow, NNZ)),
         (ops._edges_to_dense, (edges, v, (COLS, COLS), None)),

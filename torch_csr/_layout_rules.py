@@ -39,7 +39,12 @@ class Pad(Rule):
         return ops._pad(filled, 0, ctx.round_to)
 
 
-library.impl("_pad", lambda sequences, fill, round_to: Pad.run(fill, round_to, *sequences), "Autograd")
+def _pad_tracked(sequences: Sequence[Tensor], padding_value: complex, round_to: int) -> Tensor:
+    """Where `_pad` turns if a sequence needs a derivative."""
+    return Pad.run(padding_value, round_to, *sequences)
+
+
+library.impl("_pad_tracked", _pad_tracked, "CompositeImplicitAutograd")
 
 
 class PadRows(Rule):

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ._layout_rules import sequence_views
-from ._rule import transforms_active
 
 ops = torch.ops.aten_csr
 
@@ -22,11 +20,7 @@ def pad(sequences: Iterable[Tensor], *, padding_value: complex = 0, round_to: in
         sequences = list(sequences)
     if not sequences:
         raise ValueError("pad: expected at least one sequence")
-    if torch.compiler.is_compiling() or _may_need_derivative(sequences):
-        return ops._pad.default(sequences, padding_value, round_to)
-    # The operator's Autograd kernel is in Python, and would cost more per sequence than the copy.
-    with torch._C._AutoDispatchBelowAutograd():
-        return ops._pad.default(sequences, padding_value, round_to)
+    return ops._pad.default(sequences, padding_value, round_to)
 
 
 def unpad(padded: Tensor, lengths: Tensor | Sequence[int]) -> list[Tensor]:
@@ -59,9 +53,3 @@ def pad_rows(values: Tensor, offsets: Tensor, length: int, *, padding_value: com
 def unpad_rows(padded: Tensor, offsets: Tensor, total: int) -> Tensor:
     """The inverse of `pad_rows`: `[total, ...]`, where `total` is `offsets[-1]`, given so that nothing syncs."""
     return ops._unpad_rows.default(padded, offsets, total)
-
-
-def _may_need_derivative(sequences: Sequence[Tensor]) -> bool:
-    if transforms_active() or forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*sequences)  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "aten_csr/cpu/simd.h"
 #include "aten_csr/layout_backend.h"
 
 namespace aten_csr::cpu {
@@ -17,17 +18,37 @@ constexpr int64_t kEdgesPerTask = 1 << 14;
 // Up to these sizes one thread finds duplicates with a bit per cell sooner than a sort would.
 constexpr int64_t kMostCellsToMark = 1 << 24, kMostEdgesToMark = 1 << 16, kMostCellsPerMarkedEdge = 1 << 12;
 
-// Returns whether all of the edges [begin, end) lie inside `shape`. `Dims` is its length, or 0 for any.
-template <int Dims, typename Index, typename Offset>
-bool flatten_range(const Index* index, int64_t edge_stride, int64_t dim_stride, at::IntArrayRef shape,
-                   int64_t begin, int64_t end, Offset* __restrict__ offsets) {
-  const int64_t dims = Dims > 0 ? Dims : shape.size();
-  const int64_t* __restrict__ sizes = shape.data();
+// The usual (item, row, column), in arithmetic narrow enough to vectorise. The sizes fit int32.
+template <typename Index, typename Offset>
+bool flatten_triples(const Index* index, int64_t edge_stride, int64_t dim_stride, at::IntArrayRef shape,
+                     int64_t count, Offset* __restrict__ offsets) {
+  using Position = std::make_unsigned_t<Index>;
+  using Flat = std::make_unsigned_t<Offset>;
+  const Position items = shape[0], rows = shape[1], cols = shape[2];
+  Position outside = 0;
+  for (int64_t e = 0; e < count; ++e) {
+    const Index* edge = index + e * edge_stride;
+    const Position item = edge[0], row = edge[dim_stride], col = edge[2 * dim_stride];
+    outside |= Position{item >= items} | Position{row >= rows} | Position{col >= cols};
+    offsets[e] = (Flat(item) * Flat(rows) + Flat(row)) * Flat(cols) + Flat(col);
+  }
+  return outside == 0;
+}
+
+// Returns whether all of the `count` edges lie inside `shape`.
+template <typename Index, typename Offset>
+bool flatten(const Index* index, int64_t edge_stride, int64_t dim_stride, at::IntArrayRef shape,
+             int64_t count, Offset* offsets) {
+  if (shape.size() == 3 && index_dtype_for(std::max({shape[0], shape[1], shape[2]})) == at::kInt) {
+    // Constant strides for rows of three, and for the columns that `nonzero` returns.
+    if (edge_stride == 3 && dim_stride == 1) return flatten_triples(index, 3, 1, shape, count, offsets);
+    if (edge_stride == 1) return flatten_triples(index, 1, dim_stride, shape, count, offsets);
+  }
   bool outside = false;
-  for (int64_t e = begin; e < end; ++e) {
+  for (int64_t e = 0; e < count; ++e) {
     uint64_t offset = 0;
-    for (int64_t d = 0; d < dims; ++d) {
-      const uint64_t i = index[e * edge_stride + d * dim_stride], size = sizes[d];
+    for (size_t d = 0; d < shape.size(); ++d) {
+      const uint64_t i = index[e * edge_stride + static_cast<int64_t>(d) * dim_stride], size = shape[d];
       outside |= i >= size;
       offset = offset * size + i;
     }
@@ -69,15 +90,18 @@ void refuse_first_bad_edge(const at::Tensor& index, at::IntArrayRef shape) {
 
 template <typename Index, typename Offset>
 bool write_offsets(const at::Tensor& index, at::IntArrayRef shape, Offset* offsets) {
-  const auto flatten = shape.size() == 3 ? flatten_range<3, Index, Offset> : flatten_range<0, Index, Offset>;
   const Index* data = index.const_data_ptr<Index>();
   const int64_t edges = index.size(0), edge_stride = index.stride(0), dim_stride = index.stride(1);
   std::atomic<bool> inside = true, rising = true;
   at::parallel_for(0, (edges + kEdgesPerTask - 1) / kEdgesPerTask, 1, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
       const int64_t begin = task * kEdgesPerTask, end = std::min(begin + kEdgesPerTask, edges);
-      if (!flatten(data, edge_stride, dim_stride, shape, begin, end, offsets)) inside = false;
-      if (rising && !rises(offsets, begin, end)) rising = false;
+      vectorized<kAvx2Bytes>([&](auto) {
+        const Index* first_edge = data + begin * edge_stride;
+        if (!flatten(first_edge, edge_stride, dim_stride, shape, end - begin, offsets + begin))
+          inside = false;
+        if (rising && !rises(offsets, begin, end)) rising = false;
+      });
     }
   });
   if (!inside) refuse_first_bad_edge<Index>(index, shape);

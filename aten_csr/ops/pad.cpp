@@ -1,4 +1,7 @@
 #include <ATen/ScalarOps.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -14,13 +17,18 @@ at::Tensor fill_element(const c10::Scalar& padding_value, at::ScalarType dtype) 
   return at::detail::scalar_tensor_static(padding_value, dtype, at::kCPU);
 }
 
-void check_like_first(const at::Tensor& sequence, size_t i, const at::Tensor& first) {
+bool has_steps_of(at::IntArrayRef sizes, at::IntArrayRef model) {
+  bool same = sizes.size() == model.size();
+  for (size_t d = 1; same && d < sizes.size(); ++d) same = sizes[d] == model[d];
+  return same;
+}
+
+[[noreturn]] void refuse_sequence(const at::Tensor& sequence, size_t i, const at::Tensor& first) {
   common_device("pad", {&first, &sequence});
   TORCH_CHECK(sequence.scalar_type() == first.scalar_type(), "pad: expected one dtype, but sequence 0 is ",
               first.scalar_type(), " and sequence ", i, " is ", sequence.scalar_type());
-  TORCH_CHECK(sequence.dim() == first.dim() && sequence.sizes().slice(1) == first.sizes().slice(1),
-              "pad: sizes must match except for the length, but sequence 0 is ", first.sizes(),
-              " and sequence ", i, " is ", sequence.sizes());
+  C10_THROW_ERROR(Error, c10::str("pad: sizes must match except for the length, but sequence 0 is ",
+                                  first.sizes(), " and sequence ", i, " is ", sequence.sizes()));
 }
 
 // Thousands of short sequences are usual, so the loop makes no operator call for a contiguous one.
@@ -31,23 +39,49 @@ at::Tensor pad_op(at::TensorList sequences, const c10::Scalar& padding_value, in
   const at::Tensor& first = sequences[0];
   TORCH_CHECK(first.dim() > 0, "pad: a sequence must have at least one dimension, its length");
 
+  const c10::Device device = common_device("pad", {&first});
+  const caffe2::TypeMeta dtype = first.dtype();
+  const at::IntArrayRef model = first.sizes();
+  const int64_t step_bytes = c10::multiply_integers(model.slice(1)) * first.element_size();
+
   std::vector<Bytes> table(sequences.size());
   std::vector<at::Tensor> copies;
   int64_t longest = 0;
   for (size_t i = 0; i < sequences.size(); ++i) {
-    check_like_first(sequences[i], i, first);
-    const at::Tensor& sequence =
-        sequences[i].is_contiguous() ? sequences[i] : copies.emplace_back(sequences[i].contiguous());
-    table[i] = {sequence.const_data_ptr(), sequence.numel() * first.element_size()};
-    longest = std::max(longest, sequence.sizes()[0]);
+    const at::Tensor& sequence = sequences[i];
+    const at::IntArrayRef sizes = sequence.sizes();
+    if (sequence.device() != device || sequence.dtype() != dtype || !has_steps_of(sizes, model)) {
+      refuse_sequence(sequence, i, first);
+    }
+    const at::Tensor& source =
+        sequence.is_contiguous() ? sequence : copies.emplace_back(sequence.contiguous());
+    table[i] = {source.const_data_ptr(), sizes[0] * step_bytes};
+    longest = std::max(longest, sizes[0]);
   }
 
   const int64_t count = sequences.size(), length = longest + (round_to - longest % round_to) % round_to;
   const at::Tensor fill = fill_element(padding_value, first.scalar_type());
-  at::Tensor padded =
-      allocate(joined({count, length}, first.sizes().slice(1)), first.scalar_type(), first.device());
-  if (padded.numel() > 0) ATEN_CSR_BACKEND(first.device(), pad)(table, fill, padded);
+  at::Tensor padded = allocate(joined({count, length}, model.slice(1)), first.scalar_type(), device);
+  if (padded.numel() > 0) ATEN_CSR_BACKEND(device, pad)(table, fill, padded);
   return padded;
+}
+
+auto find_pad_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<decltype(pad_op)>();
+}
+
+// The derivatives are in Python, where a look at each sequence would cost more than its copy.
+at::Tensor pad_autograd(at::TensorList sequences, const c10::Scalar& padding_value, int64_t round_to) {
+  static const auto plain = find_pad_operator("aten_csr::_pad");
+  static const auto tracked = find_pad_operator("aten_csr::_pad_tracked");
+  const bool records = at::GradMode::is_enabled();
+  for (const at::Tensor& sequence : sequences) {
+    if ((records && sequence.requires_grad()) || sequence._fw_grad(0).defined()) {
+      return tracked.call(sequences, padding_value, round_to);
+    }
+  }
+  const KernelScope scope;
+  return plain.call(sequences, padding_value, round_to);
 }
 
 c10::Device check_offsets(const char* op, const at::Tensor& offsets, const at::Tensor& data) {
@@ -86,11 +120,13 @@ at::Tensor unpad_rows_op(const at::Tensor& padded, const at::Tensor& offsets, in
 
 TORCH_LIBRARY_FRAGMENT(aten_csr, m) {
   m.def("_pad(Tensor[] sequences, Scalar padding_value, int round_to) -> Tensor");
+  m.def("_pad_tracked(Tensor[] sequences, Scalar padding_value, int round_to) -> Tensor");
   m.def("_pad_rows(Tensor values, Tensor offsets, SymInt length, Scalar padding_value) -> Tensor");
   m.def("_unpad_rows(Tensor padded, Tensor offsets, SymInt total) -> Tensor");
 }
 
 ATEN_CSR_KERNEL("_pad", pad_op)
+ATEN_CSR_KERNEL_FOR(Autograd, "_pad", TORCH_FN(pad_autograd))
 ATEN_CSR_KERNEL("_pad_rows", pad_rows_op)
 ATEN_CSR_KERNEL("_unpad_rows", unpad_rows_op)
 
