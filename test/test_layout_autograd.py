@@ -80,6 +80,9 @@ def test_vmap():
     batch = torch.randn(3, NNZ)
     for name, function in PLAIN.items():
         assert_equal(torch.vmap(function)(batch), torch.stack([function(v) for v in batch]), name)
+    offsets = torch.tensor([[0, 1, 2], [0, 2, 2]])
+    padded = torch.vmap(torch_csr.pad_rows, (None, 0, None))(torch.ones(2), offsets, 2)
+    assert padded.tolist() == [[[1, 0], [1, 0]], [[1, 1], [0, 0]]]
 
 
 def test_equal_extremes_share_the_gradient(device):

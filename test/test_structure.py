@@ -116,6 +116,8 @@ def test_sizes_beyond_32_bits(device):
     assert_equal(a, csr([0, 1, 1, 3], [2**60, 5, 2**60], [1.0, 2.0, 1.0], (3, 2**61)))
     with overridden("add.Tensor"):
         assert_equal(a + a, csr(*parts(a)[:2], [2.0, 4.0, 2.0], a.shape, device=device))
+    m = CSRMatrix.from_parts(row.new_tensor([0, 0, 0, 0, 4]), col, torch.ones(4, device=device), (4, 2**62))
+    assert torch_csr.canonicalize(m).col_indices().tolist() == [5, 2**60]
     narrow = csr([0, 1], [2**31 - 2], [1.0], (1, 2**31 - 1), index_dtype=torch.int32, device=device)
     assert torch_csr.block_diag([narrow, narrow]).col_indices().tolist() == [2**31 - 2, 2**32 - 3]
 

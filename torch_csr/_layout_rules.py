@@ -1,6 +1,7 @@
-"""The derivatives and the fake kernels of the layout operators."""
+"""The derivatives, the vmap rules and the fake kernels of the layout operators."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -140,6 +141,28 @@ class ReduceRuns(Rule):
         sharers = ops._reduce_runs(counts.long(), *saved[:2], ctx.count, "sum")[targets]
         wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
         return torch.where(counts, wide / sharers, 0).to(terms.dtype)
+
+
+def _vmap_pad(info: Any, dims: Sequence[Any], sequences: Sequence[Tensor], *others: Any) -> tuple[Tensor, int]:
+    steps = [
+        sequence.unsqueeze(-1).expand(*sequence.shape, info.batch_size) if dim is None else sequence.movedim(dim, -1)
+        for sequence, dim in zip(sequences, dims[0])
+    ]
+    return ops._pad(steps, *others), steps[0].dim()
+
+
+def _vmap_rows(operator: Any, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
+    """Mapped values alone become one more trailing dimension. Mapped indices need a call each."""
+    if all(dim is None for dim in dims[1:]):
+        result = operator(args[0].movedim(dims[0], -1), *args[1:])
+        return result, result.dim() - 1
+    items = ([x if dim is None else x.select(dim, i) for x, dim in zip(args, dims)] for i in range(info.batch_size))
+    return torch.stack([operator(*item) for item in items]), 0
+
+
+torch.library.register_vmap(ops._pad.default, _vmap_pad, lib=library)
+for _operator in (ops._pad_rows.default, ops._unpad_rows.default, ops._reduce_runs.default):
+    torch.library.register_vmap(_operator, partial(_vmap_rows, _operator), lib=library)
 
 
 def _unknown_size() -> Any:
