@@ -1,6 +1,5 @@
 """`x @ (base + sparse).T + bias`, the function behind the layers, by sparse or dense kernels as the sizes suggest."""
 
-import math
 from typing import Any
 
 import torch
@@ -15,13 +14,14 @@ from ._rule import is_transformed
 
 ops = torch.ops.aten_csr
 
-# The cost model's unit is the time a sparse kernel spends on one entry for one token.
+# The cost model's unit is the time a sparse kernel spends on one entry for one token. The constants are integers
+# because torch.compile with dynamic shapes would trace twice for a float.
 # Writing the dense weight or its gradient, for each element:
-DENSIFY_COST = 5.0
+DENSIFY_COST = 5
 # The dense path's further calls:
-LAUNCH_COST = {"cuda": 8e7, "cpu": 1e6}
-# A dense product, for each element and token. It is the density above which dense kernels win on many tokens.
-DENSE_COST = {"cuda half": 0.005, "cuda": 0.08, "cpu": 0.15}
+LAUNCH_COST = {"cuda": 80_000_000, "cpu": 1_000_000}
+# A dense product, for a thousand elements and one token: the density in ‰ above which it wins on many tokens.
+DENSE_COST = {"cuda half": 5, "cuda": 80, "cpu": 150}
 # The dense weight gradient is computed in this many blocks of rows, so that it is never held whole.
 GRADIENT_BLOCKS = 2
 
@@ -50,13 +50,12 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bia
 
 
 def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], with_product: bool) -> bool:
-    elements, work = size[0] * size[1], x.numel()
     # An exported program must take one path for any number of tokens.
-    if (is_exporting() and _is_symbolic(work)) or elements == 0:
+    if nnz == 0 or (is_exporting() and _is_symbolic(x.numel())):
         return False
-    device = "cuda" if x.is_cuda else "cpu"
-    saving = nnz - elements * DENSE_COST[_precision(x, device)] if with_product else nnz
-    return saving > 0 and work > math.floor((elements * DENSIFY_COST + LAUNCH_COST[device]) / saving * size[1])
+    device, elements, tokens = "cuda" if x.is_cuda else "cpu", size[0] * size[1], x.numel() // size[1]
+    saving = tokens * nnz - elements * DENSIFY_COST - LAUNCH_COST[device]
+    return saving > 0 and (not with_product or 1000 * saving > tokens * elements * DENSE_COST[_precision(x, device)])
 
 
 def _is_symbolic(number: int) -> bool:
