@@ -193,7 +193,10 @@ def linear(bench: Bench) -> None:
         right = bench.agree(lambda: [sparse(x)], lambda: [dense(x)], 0.02)
         for recording in (False, True):
             with torch.set_grad_enabled(recording):
-                cells = {"dense": bench.time(lambda: dense(x)), "ours": bench.time(lambda: sparse(x)) if right else None}
+                cells = {
+                    "dense": bench.time(lambda: dense(x)),
+                    "ours": bench.time(lambda: sparse(x)) if right else None,
+                }
             table.add(f"{count} tokens, {'with autograd' if recording else 'no_grad'}", cells)
 
 

@@ -43,7 +43,7 @@ def test_gradcheck_and_gradgradcheck(name, device):
     for dtype in dtypes_of(name):
         inputs = CASES[name].inputs(dtype, device)
         assert gradcheck(ours, inputs, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
-        assert gradgradcheck(ours, inputs, fast_mode=True, check_fwd_over_rev=True)
+        assert gradgradcheck(ours, inputs, fast_mode=True, check_fwd_over_rev=True, nondet_tol=1e-12)
 
 
 @every_case

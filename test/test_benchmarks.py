@@ -2,17 +2,12 @@
 
 import argparse
 import json
-import sys
 
 import pytest
 import torch
+from support.checks import run_main
 
 from benchmarks import contest, conversions, gpu, harness, products, publish, targets, workloads
-
-
-def run(monkeypatch, command, *args):
-    monkeypatch.setattr(sys, "argv", [command.__name__, *map(str, args)])
-    command.main()
 
 
 def results(rows, **more):
@@ -25,7 +20,7 @@ def test_every_section_runs_and_is_published(monkeypatch, tmp_path, device):
     monkeypatch.setattr(workloads, "DENSIFY", tiny)
     monkeypatch.setattr(workloads, "MULTIPLY", tiny)
     options = ["--matrix", "tiny", "--width", 1, 16, "--budget", 0, "--device", device]
-    run(monkeypatch, gpu, *options, "--out", tmp_path)
+    run_main(gpu, *options, "--out", tmp_path)
     tables = json.loads((tmp_path / "gpu.json").read_text())["tables"]
     assert list(tables) == [*conversions.SECTIONS, *products.SECTIONS]
     for key, table in tables.items():
@@ -34,7 +29,7 @@ def test_every_section_runs_and_is_published(monkeypatch, tmp_path, device):
         assert all(row["cuSPARSE"] for key in ("to_dense", "mm") for row in tables[key]["rows"].values())
 
     (tmp_path / "README.md").write_text("before\n<!-- begin gpu/mm -->\nstale\n<!-- end gpu/mm -->\nafter\n")
-    run(monkeypatch, publish, tmp_path / "gpu.json", "--root", tmp_path)
+    run_main(publish, tmp_path / "gpu.json", "--root", tmp_path)
     page = (tmp_path / "README.md").read_text()
     assert "| tiny N=16 |" in page and "stale" not in page and page.endswith("after\n")
     assert "to_dense" in (tmp_path / "docs/results/conversions.svg").read_text()

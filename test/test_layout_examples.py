@@ -1,30 +1,24 @@
 """The examples and the benchmark of the layout helpers run, and the examples do what they say."""
 
 import json
-import sys
 
 import torch
-from support.checks import assert_equal
+from support.checks import assert_equal, run_main
 
 from benchmarks import layout
 from examples import differential_evolution, recurrent_nets
 
 
-def run(monkeypatch, module, *args):
-    monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, args)])
-    module.main()
-
-
-def test_recurrent_nets(monkeypatch, capsys, device):
-    run(monkeypatch, recurrent_nets, "--device", device, "--nets", 20, "--neurons", 9, "--steps", 10)
+def test_recurrent_nets(capsys, device):
+    run_main(recurrent_nets, "--device", device, "--nets", 20, "--neurons", 9, "--steps", 10)
     printed = capsys.readouterr().out
     assert "bit-identical to the dense upload: True" in printed and f"{20 * 9 * 9 * 4:,}" in printed
 
 
-def test_evolution_fits_the_curve(monkeypatch, capsys, device):
+def test_evolution_fits_the_curve(capsys, device):
     """On a GPU this is the whole example: compiled, and replayed as a graph."""
     quick = ["--points", 100, "--no-compile"] if device == "cpu" else []
-    run(monkeypatch, differential_evolution, "--device", device, *quick)
+    run_main(differential_evolution, "--device", device, *quick)
     assert float(capsys.readouterr().out.rpartition("best loss:")[2]) <= 0.02
 
 
@@ -58,8 +52,8 @@ def test_crossover_and_selection_compile_whole():
     assert evolution.run(seed=0, generations=3)[0] == expected
 
 
-def test_every_section_of_the_benchmark_runs(monkeypatch, tmp_path, device):
-    run(monkeypatch, layout, "--device", device, "--shrink", 500, "--budget", 0, "--no-compile", "--out", tmp_path)
+def test_every_section_of_the_benchmark_runs(tmp_path, device):
+    run_main(layout, "--device", device, "--shrink", 500, "--budget", 0, "--no-compile", "--out", tmp_path)
     tables = json.loads((tmp_path / "layout.json").read_text())["tables"]
     assert set(layout.SECTIONS) <= set(tables)
     for key, table in tables.items():

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -127,6 +128,12 @@ class Cases:
                 1
             ]
         assert error_type or self.count, "no case ran"
+
+
+def run_main(module, *args):
+    """Runs a script's `main` in this process, with `args` as its command line."""
+    with mock.patch.object(sys, "argv", [module.__name__, *map(str, args)]):
+        module.main()
 
 
 def run_python(code, *args, timeout=300, cwd=None, **environment):
