@@ -39,7 +39,7 @@ def npz(**changes):
         GENERAL.upper(),
         GENERAL.lower(),
         GENERAL.replace("\n", "\r\n"),
-        GENERAL.replace("2e1", "2.0D+01"),
+        GENERAL.replace("2e1", "+2.0D+01"),
         GENERAL.rstrip(),
         GENERAL.replace("\n", "\r\n")[:-1],
         GENERAL + "\n\n",
@@ -67,6 +67,12 @@ def test_spellings(load, content):
 )
 def test_fields_and_symmetries(load, text, expected):
     assert_equal(densify(load(BANNER + text)), torch.from_numpy(np.array(expected)))
+
+
+def test_a_file_of_several_chunks(load, monkeypatch):
+    expected = load(GENERAL)
+    monkeypatch.setattr(torch_csr._load, "CHUNK_BYTES", 13)
+    assert_equal(load(GENERAL), expected)
 
 
 def test_options(load, device):
@@ -106,6 +112,10 @@ def test_a_file_cut_anywhere_is_refused(load):
         (BANNER + "coordinate real general\n2 -2 1\n1 1 1\n", "size"),
         (BANNER + "coordinate real symmetric\n2 3 1\n1 1 1\n", "square"),
         (BANNER + "coordinate quaternion general\n2 2 1\n1 1 1\n", "quaternion"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1 1,5\n", "comma"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1 1.5E-", "inside a number"),
+        (BANNER + "coordinate integer general\n2 2 1\n1 1 1.5\n", "promises integers"),
+        (BANNER + "array real symmetric\n2 2\n1\n2\n\n\n", "truncated"),
         ("1,2,3\n", "neither"),
         (npz(format=b"coo", row=[0, 1], col=[0, 1], shape=(10**14, 3)), "memory"),
         (npz(indices=[3, 0]), r"col_indices\[0\] = 3"),

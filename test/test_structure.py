@@ -145,6 +145,16 @@ def test_a_csr_matrix_with_batched_values_stays_one(device):
         assert_equal(result.to_dense(), expected)
 
 
+def test_arguments_of_the_wrong_kind():
+    a = random_sparse(3, 4)
+    with pytest.raises(TypeError, match="tensor or a list"):
+        torch_csr.select_rows(a, 1)
+    with pytest.raises(TypeError, match="list of sparse matrices"):
+        torch_csr.cat(a)
+    with pytest.raises(ValueError, match="at least one"):
+        torch_csr.block_diag([])
+
+
 def test_an_empty_batch(device):
     a = random_sparse(3, 4, batch=(0,), device=device)
     assert torch_csr.select_rows(a, [1, 1]).shape == (0, 2, 4)

@@ -4,6 +4,7 @@ import gzip
 import io
 import math
 import os
+import re
 import resource
 import zipfile
 import zlib
@@ -19,7 +20,8 @@ from ._scipy import from_scipy, import_scipy
 BYTES_PER_ROW, BYTES_PER_ENTRY = 16, 80
 CHUNK_BYTES = 1 << 24
 # Fortran writes 1.5D+02, which SciPy would read as 1.5.
-EXPONENT_LETTERS = bytes.maketrans(b"dD", b"ee")
+EXPONENT_LETTERS = bytes.maketrans(b"dDE", b"eee")
+NO_INTEGER = re.compile(rb"\.\d*[1-9]|e")
 # What NumPy, SciPy and the decompressors raise for a damaged file.
 DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, EOFError, RuntimeError, AttributeError)
 DAMAGED_ARCHIVE = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
@@ -101,15 +103,13 @@ def _read_matrix_market(stream: io.BufferedIOBase, scipy: Any) -> Any:
     # SciPy gets the text from memory, in the one spelling that it accepts, so that no read can fail inside it.
     text = io.BytesIO()
     text.write(b" ".join([b"%%MatrixMarket", *banner[1:5]]) + b"\n" + b" ".join(words) + b"\n")
-    lines, ends_line = 0, True
-    while chunk := stream.read(CHUNK_BYTES):
-        if b"\0" in chunk:
-            raise ValueError("the file is truncated or damaged: it holds NUL bytes")
+    lines = 0
+    while chunk := stream.read(CHUNK_BYTES) + stream.readline(CHUNK_BYTES):
         _require_memory(rows, 0, what, text.tell())
-        text.write(chunk.translate(EXPONENT_LETTERS))
-        lines, ends_line = lines + chunk.count(b"\n"), chunk.endswith(b"\n")
-    if not ends_line:
-        lines += text.write(b"\n")
+        chunk = _plain_numbers(chunk, integers=banner[3].endswith(b"integer"))
+        text.write(chunk)
+        # SciPy notices missing entries behind blank lines, except in a symmetric array.
+        lines += chunk.count(b"\n") if is_coordinate else sum(bool(line.strip()) for line in chunk.splitlines())
     if lines < entries:
         raise ValueError(f"the file is truncated: the header promises {entries} entries, but {lines} lines follow")
     if not is_coordinate and entries == 0:  # SciPy's reader divides by the size of an empty array.
@@ -119,6 +119,18 @@ def _read_matrix_market(stream: io.BufferedIOBase, scipy: Any) -> Any:
         return scipy.sparse.coo_array(scipy.io.mmread(text))
     except (ValueError, OverflowError) as error:
         raise ValueError(f"the file is truncated or damaged ({error}; the size counts as line 2)") from error
+
+
+def _plain_numbers(lines: bytes, integers: bool) -> bytes:
+    """Whole lines, respelled for SciPy, which refuses a plus sign and silently ends a number at an odd character."""
+    if b"\0" in lines or b"," in lines:
+        raise ValueError("the file is damaged: there is a comma or a NUL byte among its numbers")
+    lines = lines.translate(EXPONENT_LETTERS, b"+")
+    if integers and (b"." in lines or b"e" in lines) and (found := NO_INTEGER.search(lines)):
+        raise ValueError(f"the header promises integers, but a number holds {found[0].decode()!r}")
+    if lines.rstrip().endswith((b"e", b"e-")):
+        raise ValueError("the file is truncated inside a number")
+    return lines if lines.endswith(b"\n") else lines + b"\n"
 
 
 def _read_npz(file: io.BufferedReader, scipy: Any) -> Any:

@@ -1,7 +1,7 @@
 """Helpers that make a new pattern. An operator works out the indices, and the values follow differentiably."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -90,6 +90,8 @@ def block_diag(parts: Iterable[Kind]) -> Kind:
 
 def _row_list(rows: Tensor | Sequence[int], parts: Parts) -> Tensor:
     if not isinstance(rows, Tensor):
+        if not isinstance(rows, Sized):
+            raise TypeError(f"select_rows: rows must be a tensor or a list, but got {describe(rows)}")
         rows = torch.as_tensor(rows) if len(rows) else torch.empty(0, dtype=torch.int64)
     if rows.dtype == torch.bool:
         if rows.shape != parts.size[:1]:
