@@ -93,19 +93,43 @@ __device__ __forceinline__ void assert_rows(const Csr& a) {
   assert_indices(valid);
 }
 
-// Calls f(matrix, entry, row, col, k) for each of the `inner` values of this block's entries.
-template <typename F>
-__device__ __forceinline__ void for_each_value(const Csr& a, int tile_entries, F f) {
+// One of the `inner` values of an entry, and where it stands.
+struct Place {
+  int64_t matrix, entry, row, col, k;
+};
+
+// Calls write(place, read(place)) for each value of this block's entries. Reads run ahead of writes.
+template <typename Read, typename Write>
+__device__ __forceinline__ void for_each_value(const Csr& a, int tile_entries, Read read, Write write) {
+  constexpr int kUnroll = 4;
   const EntryTile tile = find_entry_tile(a, tile_entries);
-  const IndexArray cols = a.col_of(tile.matrix);
-  const int lanes_log2 = ceil_log2(smaller<int64_t>(a.inner, kThreads));
-  bool valid = true;
-  for (int64_t entry = tile.entries.begin + (threadIdx.x >> lanes_log2); entry < tile.entries.end;
-       entry += kThreads >> lanes_log2) {
-    const int64_t col = cols[entry], row = tile.row_of(entry);
-    valid &= in_range(col, a.cols);
-    for (int64_t k = threadIdx.x & ((1 << lanes_log2) - 1); valid && k < a.inner; k += 1 << lanes_log2) {
-      f(tile.matrix, entry, row, col, k);
+  const int lanes_log2 = ceil_log2(smaller<int64_t>(a.inner, kThreads)), lanes = 1 << lanes_log2;
+  Place places[kUnroll];
+  bool exists[kUnroll], valid = true;
+  a.col_of(tile.matrix).visit([&](auto* cols) {
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const int64_t entry = tile.entries.begin + ((u * kThreads + threadIdx.x) >> lanes_log2);
+      exists[u] = entry < tile.entries.end;
+      places[u] = {tile.matrix, entry, 0, exists[u] ? cols[entry] : 0, 0};
+    }
+  });
+#pragma unroll
+  for (int u = 0; u < kUnroll; ++u) {
+    if (exists[u]) places[u].row = tile.row_of(places[u].entry);
+  }
+#pragma unroll
+  for (int u = 0; u < kUnroll; ++u) valid &= in_range(places[u].col, a.cols);
+  for (int64_t k = threadIdx.x & (lanes - 1); valid && k < a.inner; k += lanes) {
+    decltype(read(places[0])) values[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      places[u].k = k;
+      if (exists[u]) values[u] = read(places[u]);
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      if (exists[u]) write(places[u], values[u]);
     }
   }
   assert_indices(valid);
@@ -113,8 +137,8 @@ __device__ __forceinline__ void for_each_value(const Csr& a, int tile_entries, F
 
 // Entries per block for `for_each_value`: few enough to fill the device, many enough to repay the search.
 inline int choose_tile_entries(const Csr& a, const Queue& queue) {
-  const bool fills_device = a.batch * a.nnz * a.inner >= int64_t{queue.multiprocessors} * 32 * kThreads;
-  return static_cast<int>(ceil_div(fills_device ? 4 * kThreads : kThreads, a.inner));
+  const bool fills_device = a.batch * a.nnz * a.inner >= int64_t{queue.multiprocessors} * 8 * kThreads;
+  return (fills_device ? 4 : 1) * kThreads >> ceil_log2(std::min<int64_t>(a.inner, kThreads));
 }
 
 }  // namespace aten_csr::kernels

@@ -11,14 +11,21 @@ __global__ void __launch_bounds__(kThreads) check_kernel(const Csr a, int64_t* c
   release_follower();
   bool valid = true;
   int64_t disorder = 0;
-  for (int64_t i = grid_thread(); i < a.patterns() * a.nnz; i += grid_threads()) {
-    const int64_t matrix = i < a.nnz ? 0 : i / a.nnz, entry = i - matrix * a.nnz;
-    a.col_of(matrix).visit([&](auto* col) {
+  a.col.visit([&](auto* all_cols) {
+    const auto check = [&](auto* col, int64_t entry) {
       const int64_t current = col[entry], previous = entry > 0 ? col[entry - 1] : -1;
       valid &= in_range(current, a.cols);
       disorder += previous >= current;
-    });
-  }
+    };
+    if (a.patterns() == 1) {
+#pragma unroll 4
+      for (int64_t i = grid_thread(); i < a.nnz; i += grid_threads()) check(all_cols, i);
+    } else {
+      for (int64_t i = grid_thread(); i < a.batch * a.nnz; i += grid_threads()) {
+        check(all_cols + i / a.nnz * a.col_stride, i % a.nnz);
+      }
+    }
+  });
   for (int64_t i = grid_thread(); i < a.patterns() * a.rows; i += grid_threads()) {
     const int64_t matrix = i / a.rows;
     const Span span = row_span(a, matrix, i % a.rows, valid);

@@ -30,9 +30,9 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     gather_kernel(const Csr a, const Strided x, int tile_entries, T* out) {
-  for_each_value(a, tile_entries, [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t k) {
-    out[(matrix * a.nnz + entry) * a.inner + k] = *x.at<T>(matrix, row, col, k);
-  });
+  for_each_value(
+      a, tile_entries, [&](const Place& at) { return *x.at<T>(at.matrix, at.row, at.col, at.k); },
+      [&](const Place& at, T value) { out[(at.matrix * a.nnz + at.entry) * a.inner + at.k] = value; });
   assert_rows(a);
 }
 

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     if (!__syncthreads_or(needed)) return;
   }
-  for (int64_t i = begin; i < end; ++i) accumulate_tile(job, tile_at(tiling, i), shared);
+  for (int64_t i = begin; i < end; ++i) accumulate_tile(job, i, shared);
 }
 
 template <typename Job>
@@ -43,16 +43,18 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   if (disorder != 0) {
     for (int64_t i = blockIdx.x; i < job.tiling.tiles; i += gridDim.x) {
-      accumulate_tile(job, tile_at(job.tiling, i), shared);
+      accumulate_tile(job, i, shared);
     }
   } else if (blockIdx.x < entry_tiles) {
-    for_each_value(job.a, tile_entries,
-                   [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t k) {
-                     T value = job.a.template values_of<T>(matrix)[entry * job.a.inner + k];
-                     if constexpr (Job::kAdds)
-                       value = job.combine(*job.x.template at<T>(matrix, row, col, k), widen(value));
-                     *job.out.template at<T>(matrix, row, col, k) = value;
-                   });
+    const auto read = [&](const Place& at) {
+      const T value = job.a.template values_of<T>(at.matrix)[at.entry * job.a.inner + at.k];
+      if constexpr (Job::kAdds)
+        return job.combine(*job.x.template at<T>(at.matrix, at.row, at.col, at.k), widen(value));
+      return value;
+    };
+    for_each_value(job.a, tile_entries, read, [&](const Place& at, T value) {
+      *job.out.template at<T>(at.matrix, at.row, at.col, at.k) = value;
+    });
   }
 }
 

@@ -32,8 +32,9 @@ struct Tile {
   int rows, width;
 };
 
-__device__ __forceinline__ Tile tile_at(const Tiling& tiling, int64_t index) {
-  const int64_t band = tiling.pieces == 1 ? index : index / tiling.pieces;
+template <typename Index>
+__device__ __forceinline__ Tile tile_at(const Tiling& tiling, Index index) {
+  const int64_t band = index / static_cast<Index>(tiling.pieces);
   const int64_t row = band * tiling.tile_rows, col = (index - band * tiling.pieces) * tiling.tile_width;
   return {row, col, static_cast<int>(smaller<int64_t>(tiling.tile_rows, tiling.rows - row)),
           static_cast<int>(smaller<int64_t>(tiling.tile_width, tiling.width - col))};
@@ -134,7 +135,8 @@ __device__ __forceinline__ void write_window(const Job& job, const Tile& window,
 // Takes unsorted and repeated columns, dense dimensions and any strides. It reads a row's entries once for
 // each window that fits in `scratch`, the block's tile_bytes of shared memory. The whole block calls it.
 template <typename Job>
-__device__ __noinline__ void accumulate_tile(const Job& job, Tile tile, void* scratch) {
+__device__ __noinline__ void accumulate_tile(const Job& job, int64_t index, void* scratch) {
+  const Tile tile = tile_at(job.tiling, index);
   using T = typename Job::Element;
   auto* cells = static_cast<Cell<T>*>(scratch);
   const int capacity = job.tiling.tile_bytes / sizeof(Cell<T>);

@@ -34,7 +34,9 @@ enum class MmLanes {
 };
 
 constexpr int kSpreadColumns = 4;
-constexpr int kStepEntries = 4;  // Rows of `b` that a thread loads before it uses the first.
+constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it uses the first.
+constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
+constexpr int kVectorRowWeight = 2;
 constexpr int kMostRowsThreads = 1024;
 
 // A group of threads shares each entry and covers one slab of the output's columns.

@@ -6,6 +6,19 @@
 
 namespace aten_csr::kernels {
 
+template <typename T>
+__device__ __forceinline__ T load_uncached(const T* from) {
+  Bits<sizeof(T)> bits;
+  if constexpr (sizeof(T) == 2)
+    asm volatile("ld.global.nc.L1::no_allocate.b16 %0, [%1];" : "=h"(bits) : "l"(from));
+  else if constexpr (sizeof(T) == 4)
+    asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];" : "=r"(bits) : "l"(from));
+  else if constexpr (sizeof(T) == 8)
+    asm volatile("ld.global.nc.L1::no_allocate.b64 %0, [%1];" : "=l"(bits) : "l"(from));
+  else
+    return load_streaming(from);
+  return bit_cast<T>(bits);
+}
 #ifndef LOAD_ENTRY
 #define LOAD_ENTRY load_streaming
 #endif
@@ -70,19 +83,17 @@ struct Columns {
 template <typename T>
 struct SingleLanes : Columns<Summing<T>, 1, true> {
   using Base = Columns<Summing<T>, 1, true>;
-  using Base::Base;
   using Entry = Acc<T>;
 
-  __device__ Entry stage(const Product& p, int64_t col, T value) const {
-    return widen(value) * widen(load_cached(p.b.at<T>(this->matrix, col)));
-  }
+  const char* b;
 
-  __device__ __forceinline__ void add(const Product&, typename Base::Partial& partial, const Entry* entries,
-                                      int size, int64_t) const {
-#pragma unroll
-    for (int u = 0; u < kStepEntries; ++u) {
-      if (u < size) partial.states[0] += entries[u];
-    }
+  __device__ SingleLanes(const Product& p, int64_t matrix, int64_t, int)
+      : Base(p, matrix, 0, 0), b(reinterpret_cast<const char*>(p.b.at<T>(matrix, 0))) {}
+
+  __device__ Entry stage(const Product& p, int64_t col, T value) const {
+    const uint64_t offset =
+        uint64_t{static_cast<uint32_t>(col)} * static_cast<uint32_t>(p.b.row_stride * sizeof(T));
+    return widen(value) * widen(load_cached(reinterpret_cast<const T*>(b + offset)));
   }
 };
 
@@ -179,27 +190,28 @@ template <int kBatch, typename Lanes, typename Take>
 __device__ __forceinline__ void stage_entries(const Product& p, const Lanes& lanes, int64_t first, int count,
                                               int start, int stride, bool& valid, Take take) {
   using T = typename Lanes::T;
-  const T* all_values = p.a.values_of<T>(lanes.matrix) + first;
+  const T* own_values = p.a.values_of<T>(lanes.matrix) + first + start;
+  const int left = count - start;
   typename Lanes::Entry staged[kBatch];
-  (p.a.col_of(lanes.matrix) + first).visit([&](auto* all_cols) {
-    std::decay_t<decltype(*all_cols)> cols[kBatch];
+  (p.a.col_of(lanes.matrix) + (first + start)).visit([&](auto* own_cols) {
+    std::decay_t<decltype(*own_cols)> cols[kBatch];
     T values[kBatch];
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      const int i = start + u * stride;
-      cols[u] = i < count ? LOAD_ENTRY(all_cols + i) : 0;
-      values[u] = i < count ? LOAD_ENTRY(all_values + i) : T{};
-    }
+    for (int u = 0; u < kBatch; ++u) cols[u] = u * stride < left ? LOAD_ENTRY(own_cols + u * stride) : 0;
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      const bool is_inside = in_range(cols[u], p.a.cols);
-      valid &= is_inside;
-      staged[u] = lanes.stage(p, is_inside ? cols[u] : 0, values[u]);
-    }
+    for (int u = 0; u < kBatch; ++u)
+      values[u] = u * stride < left ? LOAD_ENTRY(own_values + u * stride) : T{};
+    // One verdict for the batch, so that no fetch from `b` is scheduled between the loads above.
+    bool inside = true;
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) inside &= in_range(cols[u], p.a.cols);
+    valid &= inside;
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) staged[u] = lanes.stage(p, inside ? cols[u] : 0, values[u]);
   });
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    if (start + u * stride < count) take(start + u * stride, staged[u]);
+    if (u * stride < left) take(start + u * stride, staged[u]);
   }
 }
 

@@ -1,10 +1,16 @@
 #include "aten_csr/kernels/mm_merge.cuh"
+#include "aten_csr/kernels/mm_vector.cuh"
 
 namespace aten_csr::kernels {
 
 void mm_merge(const Product& product, const MmPlan& plan, void* workspace, const Queue& queue) {
   const auto launch = [&](auto lanes) {
-    launch_merge<typename decltype(lanes)::Type>(product, plan, workspace, queue);
+    using Lanes = typename decltype(lanes)::Type;
+    if constexpr (Lanes::kColumns == 1) {
+      launch_vector<typename Lanes::T>(product, plan, workspace, queue);
+    } else {
+      launch_merge<Lanes>(product, plan, workspace, queue);
+    }
   };
   if (is_extreme(product.reduction)) {
     dispatch_real_floats(product.dtype, [&](auto tag) {

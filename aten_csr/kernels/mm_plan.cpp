@@ -1,5 +1,6 @@
 // The tuning rules of the product. They look at sizes and alignment alone, never at the indices.
 #include <algorithm>
+#include <cmath>
 
 #include "aten_csr/kernels/mm.h"
 
@@ -8,8 +9,9 @@ namespace {
 
 MmLanes choose_lanes(const Product& p, bool force_spread) {
   if (force_spread || !is_real_float(p.dtype) || is_extreme(p.reduction)) return MmLanes::Spread;
-  if (p.n == 1) return MmLanes::Single;
   const int bytes = element_bytes(p.dtype);
+  // The two fast layouts keep 32-bit offsets into `b`.
+  if (p.n == 1 && std::max(p.a.cols, p.b.row_stride * bytes) <= UINT32_MAX) return MmLanes::Single;
   const bool offsets_fit = p.a.cols * p.b.row_stride * bytes / kPackBytes <= UINT32_MAX;
   return has_packed_rows(p.b, p.n, bytes) && offsets_fit ? MmLanes::Packed : MmLanes::Spread;
 }
@@ -18,35 +20,75 @@ int64_t threads_across(const Product& p, MmLanes lanes) {
   return ceil_div(p.n, lanes == MmLanes::Packed ? kPackBytes / element_bytes(p.dtype) : kSpreadColumns);
 }
 
+// Rows leaves a long row to one block, so it is chosen only where no row can be much longer than the mean, or
+// where all the work is little. For a few columns its single launch counts for more.
 MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
+  constexpr int64_t kFewEntries = 32 * 1024;
   const Csr& a = p.a;
-  const bool is_small = a.nnz <= 32 * 1024;
-  const bool is_dense = a.nnz / a.rows * 256 >= a.cols;
-  const bool fills_device = a.batch * a.rows * threads_across(p, lanes) >= 16 * queue.multiprocessors;
-  return is_small || (is_dense && fills_device) ? MmKernel::Rows : MmKernel::Merge;
+  if (a.nnz <= kFewEntries) return MmKernel::Rows;
+  const int64_t across = threads_across(p, lanes), mean_row = a.nnz / a.rows;
+  const int64_t most_skew = across <= 4 && a.cols <= kFewEntries ? 256 : 32;
+  const bool fills_device = a.batch * a.rows * ceil_div(across, kWarp) >= 8 * queue.multiprocessors;
+  return a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
+}
+
+// Wide slabs read the entries fewer times; narrow ones keep more rows of `b` in L2.
+int choose_group_log2(const Product& p, const MmPlan& plan, const Queue& queue) {
+  const int64_t across = threads_across(p, plan.lanes);
+  if (across <= 16) return ceil_log2(across);
+  const auto slab_bytes = [&](int log2) { return p.a.cols * kPackBytes << log2; };
+  const bool is_long_rowed = p.a.nnz >= 16 * p.a.rows;
+  int log2 = 5;
+  if (plan.kernel == MmKernel::Merge && slab_bytes(5) > queue.l2_bytes / 4) log2 = 4;
+  if (plan.lanes == MmLanes::Packed && slab_bytes(4) > (is_long_rowed ? 8 : 2) * queue.l2_bytes) log2 = 3;
+  // Halve a slab that would leave many threads without a column.
+  while (log2 > 3 && round_up(across, 1 << log2) * 3 > round_up(across, 8) * 4) --log2;
+  return log2;
 }
 
 void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
   const int64_t teams = p.a.batch * p.a.rows * plan.slabs, mean_row = p.a.nnz / p.a.rows;
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMostRowsThreads;
+  const int64_t team_entries = plan.lanes == MmLanes::Single ? kVectorEntries : 2 * kStepEntries;
+  // Add groups to a team while the device has idle threads, or the mean row has work for them.
   plan.team_log2 = plan.group_log2;
-  while (plan.team_log2 < ceil_log2(kWarp) && (teams << (plan.team_log2 + 1)) <= device_threads)
+  while ((1 << plan.team_log2) < kWarp && ((teams << (plan.team_log2 + 1)) <= device_threads ||
+                                           (team_entries << (plan.team_log2 - plan.group_log2)) < mean_row)) {
     ++plan.team_log2;
-  plan.threads =
-      mean_row >= 64 && (teams << plan.team_log2) * 4 >= device_threads * 3 ? kMostRowsThreads : kThreads;
+  }
+  const bool reuses_b =
+      mean_row >= 64 && plan.group_log2 >= 3 && (teams << plan.team_log2) * 4 >= device_threads * 3;
+  plan.threads = reuses_b ? kMostRowsThreads : kThreads;
   plan.long_row = std::max<int64_t>(4 * mean_row, 8 * kStepEntries << (plan.team_log2 - plan.group_log2));
 }
 
+// The part of the path that a group takes: as much as shared memory holds, unless that leaves the device
+// idle.
+int choose_share(const Product& p, const MmPlan& plan, const Queue& queue) {
+  const int groups = kThreads >> plan.group_log2,
+            most = (element_bytes(p.dtype) > 8 ? 1024 : 2048) / groups - 1;
+  const int64_t path = p.a.nnz + plan.row_weight * p.a.rows,
+                resident_groups = 4 * queue.multiprocessors * groups;
+  const int64_t work = p.a.batch * plan.slabs * path, waves = ceil_div(work, resident_groups * most);
+  // An odd share spreads the groups over the banks of shared memory.
+  if (waves <= 4)
+    return std::min<int64_t>(std::max<int64_t>(ceil_div(work, resident_groups * waves), 3) | 1, most);
+  // Where rows are alike, whole rows keep the groups in step, and neighbours find each other's loads in L1.
+  const double row_path = static_cast<double>(path) / p.a.rows;
+  return row_path >= 16 && row_path <= most ? std::lround(std::floor(most / row_path) * row_path) : most;
+}
+
 void plan_merge(const Product& p, const Queue& queue, MmPlan& plan) {
-  const int groups = kThreads >> plan.group_log2;
-  plan.row_weight = plan.lanes == MmLanes::Single ? 1 : 2;
-  const int64_t path = p.a.nnz + plan.row_weight * p.a.rows;
-  const int most_tile = element_bytes(p.dtype) > 8 ? 1024 : 2048;
-  const int64_t fair = p.a.batch * plan.slabs * path / (8 * queue.multiprocessors * groups);
-  plan.share = (std::clamp<int64_t>(fair, 4, most_tile / groups) - 1) | 1;
-  plan.tile = plan.share * groups;
-  plan.tiles = ceil_div(path, plan.tile);
-  plan.cuts_first = p.a.batch * plan.slabs * plan.tiles > 32 * queue.multiprocessors;
+  if (plan.lanes == MmLanes::Single) {
+    plan.row_weight = kVectorRowWeight;
+    plan.tile = kVectorEntries * kThreads - kVectorRowWeight;
+  } else {
+    plan.row_weight = kStepEntries;
+    plan.share = choose_share(p, plan, queue);
+    plan.tile = plan.share * (kThreads >> plan.group_log2);
+  }
+  plan.tiles = ceil_div(p.a.nnz + plan.row_weight * p.a.rows, plan.tile);
+  plan.cuts_first = p.a.batch * plan.slabs * plan.tiles > 16 * queue.multiprocessors;
 }
 
 }  // namespace
@@ -56,9 +98,8 @@ MmPlan plan_mm(const Product& p, const Queue& queue, MmChoice forced) {
   plan.lanes = choose_lanes(p, forced.spread);
   const bool rows_can = is_real_float(p.dtype) && !is_extreme(p.reduction);
   plan.kernel = rows_can ? forced.kernel.value_or(choose_kernel(p, plan.lanes, queue)) : MmKernel::Merge;
-  const int64_t across = threads_across(p, plan.lanes);
-  plan.group_log2 = across <= 16 ? ceil_log2(across) : plan.lanes == MmLanes::Packed ? 3 : 4;
-  plan.slabs = ceil_div(across, 1 << plan.group_log2);
+  plan.group_log2 = choose_group_log2(p, plan, queue);
+  plan.slabs = ceil_div(threads_across(p, plan.lanes), 1 << plan.group_log2);
   (plan.kernel == MmKernel::Rows ? plan_rows : plan_merge)(p, queue, plan);
   return plan;
 }

@@ -9,6 +9,9 @@ namespace aten_csr::kernels {
 // A warp stages kStepEntries entries for each thread. The gaps between its teams spread them over the banks.
 constexpr int kWarpSlots = (kStepEntries + 1) * kWarp;
 
+template <typename Lanes>
+constexpr int kChunkEntries = Lanes::kColumns == 1 ? kVectorEntries : kStepEntries;  // Per thread.
+
 struct RowTask {
   int64_t matrix, slab, row;
 };
@@ -24,18 +27,19 @@ __device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes,
                                            int team_log2, int group_log2, typename Lanes::Entry* warp_slots,
                                            bool& valid) {
   using Entry = typename Lanes::Entry;
-  const int team = 1 << team_log2, member = lane_id() & (team - 1), chunk = kStepEntries * team;
+  const int team = 1 << team_log2, member = lane_id() & (team - 1), chunk = kChunkEntries<Lanes> * team;
   Entry* slots = warp_slots + (lane_id() >> team_log2) * (chunk + 1);
   auto partial = Lanes::Partial::identity();
   for (int64_t first = span.begin; __any_sync(kAllLanes, first < span.end); first += stride) {
     const int count = larger<int64_t>(0, smaller<int64_t>(span.end - first, chunk));
-    stage_entries<kStepEntries>(p, lanes, first, count, member, team, valid, [&](int i, const Entry& entry) {
-      if constexpr (Lanes::kColumns == 1) {
-        partial.states[0] += entry;
-      } else {
-        slots[i] = entry;
-      }
-    });
+    stage_entries<kChunkEntries<Lanes>>(p, lanes, first, count, member, team, valid,
+                                        [&](int i, const Entry& entry) {
+                                          if constexpr (Lanes::kColumns == 1) {
+                                            partial.states[0] += entry;
+                                          } else {
+                                            slots[i] = entry;
+                                          }
+                                        });
     if constexpr (Lanes::kColumns > 1) {
       __syncwarp();
 #pragma unroll 1
@@ -69,8 +73,9 @@ __global__ void __launch_bounds__(kMostRowsThreads)
     const Span span = exists ? row_span(p.a, task.matrix, task.row, valid) : Span{0, 0};
     is_long = span.size() > plan.long_row;
     const Lanes lanes(p, exists ? task.matrix : 0, task.slab, group_log2);
-    const Partial sum = sum_chunks(p, lanes, is_long ? Span{0, 0} : span, kStepEntries << plan.team_log2,
-                                   plan.team_log2, group_log2, slots_of(warp_id()), valid);
+    const Partial sum =
+        sum_chunks(p, lanes, is_long ? Span{0, 0} : span, kChunkEntries<Lanes> << plan.team_log2,
+                   plan.team_log2, group_log2, slots_of(warp_id()), valid);
     if (exists && !is_long && member < group) lanes.write(p, task.row, sum);
   }
 
@@ -83,9 +88,9 @@ __global__ void __launch_bounds__(kMostRowsThreads)
         const RowTask task = row_task(p, plan, leader >> plan.team_log2);
         const Lanes lanes(p, task.matrix, task.slab, group_log2);
         Span span = row_span(p.a, task.matrix, task.row, valid);
-        span.begin += warp_id() * kStepEntries * kWarp;
-        Partial sum = sum_chunks(p, lanes, span, kStepEntries * blockDim.x, ceil_log2(kWarp), group_log2,
-                                 slots_of(warp_id()), valid);
+        span.begin += warp_id() * kChunkEntries<Lanes> * kWarp;
+        Partial sum = sum_chunks(p, lanes, span, kChunkEntries<Lanes> * blockDim.x, ceil_log2(kWarp),
+                                 group_log2, slots_of(warp_id()), valid);
         if (lane_id() < group) reinterpret_cast<Partial*>(slots_of(warp_id()))[lane_id()] = sum;
         __syncthreads();
         if (threadIdx.x < group) {

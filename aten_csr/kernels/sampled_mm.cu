@@ -7,11 +7,14 @@ namespace {
 
 constexpr int kTogether = 4;  // Neighbouring entries, which mostly share their row of `x`.
 
-// A group of threads splits the depth, and takes `group_entries` entries in each of `rounds` rounds.
-struct SampledPlan {
-  int group_log2, group_entries, rounds;
+constexpr int kMostThreads = 1024;
 
-  ATEN_CSR_HOST_DEVICE int round_entries() const { return (kThreads >> group_log2) * group_entries; }
+// A group of threads splits the depth, and takes `group_entries` entries in each round.
+struct SampledPlan {
+  int group_log2, group_entries;
+  // Entries for each block, or 0 to give each warp a row. The rows of a block then sweep the columns side by
+  // side, so in a fairly dense matrix they find the rows of `y` in L1.
+  int tile_entries;
 };
 
 template <typename T>
@@ -20,93 +23,121 @@ struct One {
   T items[1];
 };
 
+// The dot products of a group's entries, each returned to the member that passed its two rows.
 template <typename T, typename Unit>
-__global__ void __launch_bounds__(kThreads)
-    sampled_kernel(const SampledProduct p, const SampledPlan plan, Acc<T> alpha, Acc<T> beta, bool scales) {
-  const EntryTile tile = find_entry_tile(p.a, plan.round_entries() * plan.rounds);
+__device__ __forceinline__ Acc<T> dot_products(const SampledProduct& p, const SampledPlan& plan,
+                                               const Unit* own_x, const Unit* own_y) {
   const int group = 1 << plan.group_log2, member = threadIdx.x & (group - 1), leader = lane_id() - member;
   const int64_t units = p.depth / Unit::kSize;
   const int64_t x_step = Unit::kSize == 1 ? p.x.col_stride : 1,
                 y_step = Unit::kSize == 1 ? p.y.col_stride : 1;
-  bool valid = true;
-  for (int64_t base = tile.entries.begin; base < tile.entries.end; base += plan.round_entries()) {
-    // Each entry is located by one member, which also writes its result. The others stand in for row 0.
-    const int64_t entry = base + (threadIdx.x >> plan.group_log2) * plan.group_entries + member;
-    const bool owns = member < plan.group_entries && entry < tile.entries.end;
-    const int64_t col = owns ? p.a.col_of(tile.matrix)[entry] : 0;
-    valid &= in_range(col, p.a.cols);
-    const auto* own_x = reinterpret_cast<const Unit*>(p.x.at<T>(tile.matrix, owns ? tile.row_of(entry) : 0));
-    const auto* own_y = reinterpret_cast<const Unit*>(p.y.at<T>(tile.matrix, valid ? col : 0));
-    Acc<T> result{};
-    for (int first = 0; first < plan.group_entries; first += kTogether) {
-      const Unit *x[kTogether], *y[kTogether];
-      Acc<T> sums[kTogether];
+  const auto add = [&](Acc<T>& sum, const Unit& left, const Unit& right) {
 #pragma unroll
-      for (int u = 0; u < kTogether; ++u) {
-        x[u] = shuffle(own_x, leader + first + u);
-        y[u] = shuffle(own_y, leader + first + u);
-        sums[u] = Acc<T>{};
-      }
-      const auto add = [&](int u, const Unit& left, const Unit& right) {
-#pragma unroll
-        for (int j = 0; j < Unit::kSize; ++j) {
-          sums[u] = multiply_add(widen(left.items[j]), widen(right.items[j]), sums[u]);
-        }
-      };
-      const bool share_row = x[0] == x[1] && x[0] == x[2] && x[0] == x[3];
-      if (__all_sync(kAllLanes, share_row)) {
-#pragma unroll 2
-        for (int64_t k = member; k < units; k += group) {
-          const Unit left = load_cached(x[0] + k * x_step);
-#pragma unroll
-          for (int u = 0; u < kTogether; ++u) add(u, left, load_cached(y[u] + k * y_step));
-        }
-      } else {
+    for (int j = 0; j < Unit::kSize; ++j)
+      sum = multiply_add(widen(left.items[j]), widen(right.items[j]), sum);
+  };
+  const Unit* first_x = shuffle(own_x, lane_id() / kTogether * kTogether);
+  const unsigned strays = __ballot_sync(kAllLanes, member < plan.group_entries && own_x != first_x);
+  Acc<T> result{};
 #pragma unroll 1
-        for (int64_t k = member; k < units; k += group) {
+  for (int first = 0; first < plan.group_entries; first += kTogether) {
+    const Unit *x[kTogether], *y[kTogether];
+    Acc<T> sums[kTogether] = {};
 #pragma unroll
-          for (int u = 0; u < kTogether; ++u)
-            add(u, load_cached(x[u] + k * x_step), load_cached(y[u] + k * y_step));
-        }
+    for (int u = 0; u < kTogether; ++u) y[u] = shuffle(own_y, leader + first + u);
+    if (strays == 0) {
+      x[0] = shuffle(own_x, leader + first);
+#pragma unroll 1
+      for (int64_t k = member; k < units; k += group) {
+        const Unit left = load_cached(x[0] + k * x_step);
+#pragma unroll
+        for (int u = 0; u < kTogether; ++u) add(sums[u], left, load_cached(y[u] + k * y_step));
       }
-      // Two exchanges leave member m with sum m % 4 alone, which then takes one shuffle a level.
-      const auto fold = [&](Acc<T> low, Acc<T> high, int bit) {
-        return (member & bit ? high : low) + shuffle(member & bit ? low : high, lane_id() ^ bit);
-      };
-      Acc<T> sum = fold(fold(sums[0], sums[1], 1), fold(sums[2], sums[3], 1), 2);
-      for (int distance = kTogether; distance < group; distance *= 2)
-        sum = sum + shuffle(sum, lane_id() ^ distance);
-      if (member / kTogether == first / kTogether) result = sum;
+    } else {
+#pragma unroll
+      for (int u = 0; u < kTogether; ++u) x[u] = shuffle(own_x, leader + first + u);
+#pragma unroll 1
+      for (int64_t k = member; k < units; k += group) {
+#pragma unroll
+        for (int u = 0; u < kTogether; ++u)
+          add(sums[u], load_cached(x[u] + k * x_step), load_cached(y[u] + k * y_step));
+      }
     }
-    if (!owns) continue;
+    // Two exchanges leave member m with sum m % 4 alone, which then takes one shuffle a level.
+    const auto fold = [&](Acc<T> low, Acc<T> high, int bit) {
+      return (member & bit ? high : low) + shuffle(member & bit ? low : high, lane_id() ^ bit);
+    };
+    Acc<T> sum = fold(fold(sums[0], sums[1], 1), fold(sums[2], sums[3], 1), 2);
+    for (int distance = kTogether; distance < group; distance *= 2)
+      sum = sum + shuffle(sum, lane_id() ^ distance);
+    if (member / kTogether == first / kTogether) result = sum;
+  }
+  return result;
+}
+
+template <typename T, typename Unit>
+__global__ void __launch_bounds__(kMostThreads)
+    sampled_kernel(const SampledProduct p, const SampledPlan plan, Acc<T> alpha, Acc<T> beta, bool scales) {
+  const int member = threadIdx.x & ((1 << plan.group_log2) - 1);
+  const int warp_entries = (kWarp >> plan.group_log2) * plan.group_entries;
+  bool valid = true;
+  EntryTile tile;
+  int stride = warp_entries;
+  if (plan.tile_entries > 0) {
+    tile = find_entry_tile(p.a, plan.tile_entries);
+    tile.entries.begin += warp_id() * warp_entries;
+    stride *= kThreads / kWarp;
+  } else {
+    const int64_t warp = grid_thread() / kWarp, matrix = warp / p.a.rows, row = warp % p.a.rows;
+    if (matrix >= p.a.batch) return;
+    tile = {matrix, row_span(p.a, matrix, row, valid), {row, row}, {}};
+  }
+  for (int64_t base = tile.entries.begin; base < tile.entries.end; base += stride) {
+    // Each entry is located by one member, which also writes its result. Spare members repeat the last entry.
+    const int64_t place = base + (lane_id() >> plan.group_log2) * plan.group_entries + member;
+    const int64_t entry = smaller(place, tile.entries.end - 1), col = p.a.col_of(tile.matrix)[entry];
+    valid &= in_range(col, p.a.cols);
+    Acc<T> result =
+        dot_products<T>(p, plan, reinterpret_cast<const Unit*>(p.x.at<T>(tile.matrix, tile.row_of(entry))),
+                        reinterpret_cast<const Unit*>(p.y.at<T>(tile.matrix, valid ? col : 0)));
+    if (member >= plan.group_entries || place != entry) continue;
     if (scales) result = alpha * result;
     if (p.a.values != nullptr)
       result = multiply_add(beta, widen(p.a.values_of<T>(tile.matrix)[entry]), result);
     static_cast<T*>(p.out)[tile.matrix * p.a.nnz + entry] = narrow<T>(result);
   }
   assert_indices(valid);
-  assert_rows(p.a);
+  if (plan.tile_entries > 0) assert_rows(p.a);
 }
 
-SampledPlan plan_sampled(int64_t entries, int64_t units, const Queue& queue) {
-  const int64_t device_threads = int64_t{queue.multiprocessors} * 4 * kThreads;
-  if (entries >= 2 * device_threads) {
-    const int group_log2 = units <= 4 ? 2 : 3;
-    return {group_log2, 1 << group_log2, entries >= 32 * device_threads ? 4 : 1};
+SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
+  const int64_t entries = a.batch * a.nnz, mean_row = a.nnz / a.rows;
+  const int64_t device_threads = int64_t{queue.multiprocessors} * kMostThreads;
+  const int narrow_log2 = units <= 4 ? 2 : 3;
+  if (mean_row >= 64 && a.cols <= 32 * mean_row && a.batch * a.rows * kWarp * 4 >= 3 * device_threads) {
+    return {narrow_log2, 1 << narrow_log2, 0};
   }
-  int group_log2 = 2;
+  if (entries >= 2 * device_threads) {
+    return {narrow_log2, 1 << narrow_log2, entries >= 32 * device_threads ? 4 * kThreads : kThreads};
+  }
+  int group_log2 = narrow_log2;
   while ((1 << group_log2) < std::min<int64_t>(units, kWarp) &&
-         (group_log2 < 3 || (entries << group_log2) < kTogether * device_threads)) {
+         (entries << group_log2) < kTogether * device_threads) {
     ++group_log2;
   }
-  return {group_log2, kTogether, 1};
+  return {group_log2, kTogether, (kThreads >> group_log2) * kTogether};
 }
 
 template <typename T, typename Unit>
 void launch(const SampledProduct& p, const Queue& queue) {
-  const SampledPlan plan = plan_sampled(p.a.batch * p.a.nnz, p.depth / Unit::kSize, queue);
-  const unsigned blocks = grid_size(count_entry_tiles(p.a, plan.round_entries() * plan.rounds));
-  sampled_kernel<T, Unit><<<blocks, kThreads, 0, queue.stream>>>(
+  SampledPlan plan = plan_sampled(p.a, p.depth / Unit::kSize, queue);
+#ifdef SAMPLED_TUNE
+  if (tuned[0] > 0) plan = {tuned[0], tuned[1], tuned[2]};
+#endif
+  const bool by_rows = plan.tile_entries == 0;
+  const int64_t blocks = by_rows ? ceil_div(p.a.batch * p.a.rows * kWarp, kMostThreads)
+                                 : count_entry_tiles(p.a, plan.tile_entries);
+  sampled_kernel<T, Unit><<<grid_size(blocks), by_rows ? kMostThreads : kThreads, 0, queue.stream>>>(
       p, plan, number_as<Acc<T>>(p.alpha), number_as<Acc<T>>(p.beta), !p.alpha.is_one());
 }
 

@@ -7,39 +7,60 @@
 #include "aten_csr/kernels/balance.cuh"
 #include "aten_csr/kernels/densify_tile.cuh"
 
+#ifndef TILE_BLOCKS
+#define TILE_BLOCKS 4
+#endif
+#ifndef TILE_UNROLL
+#define TILE_UNROLL 4
+#endif
+#ifndef STORE_UNROLL
+#define STORE_UNROLL 4
+#endif
+#ifndef LOAD_X
+#define LOAD_X __ldg
+#endif
+#ifndef STORE_OUT
+#define STORE_OUT __stwb
+#endif
+
 namespace aten_csr::kernels {
 
 // The tile's entries, numbered from 0 across its rows.
 struct TileEntries {
   int starts[kThreads + 1];
-  int64_t first_entry[kThreads];  // In the row's own matrix.
-  uint8_t matrix[kThreads];       // Counted from the tile's first.
+  int64_t first_col_index[kThreads];  // Each row's, in the `col` array of the whole batch.
+  uint8_t matrix[kThreads];           // Counted from `first_matrix`.
+  int64_t first_matrix;
 };
 
-// Returns whether a row is too long to be free of duplicates.
-__device__ __forceinline__ bool list_whole_rows(const Densify& job, const Tile& tile, TileEntries& list,
-                                                bool& valid) {
+// In place of a count of entries: there are too many to be sorted and distinct.
+constexpr int kUntidy = -1;
+
+__device__ __forceinline__ int list_whole_rows(const Densify& job, const Tile& tile, TileEntries& list,
+                                               bool& valid) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   int64_t length = 0;
   if (threadIdx.x < tile.rows) {
     const OutputRow at = output_row(job, tile.first_row + threadIdx.x);
     const Span span = source_entries(job, at, valid);
-    list.first_entry[threadIdx.x] = span.begin;
-    list.matrix[threadIdx.x] = at.matrix - output_row(job, tile.first_row).matrix;
+    const int64_t first_matrix = output_row(job, tile.first_row).matrix;
+    list.first_col_index[threadIdx.x] = at.matrix * job.a.col_stride + span.begin;
+    list.matrix[threadIdx.x] = at.matrix - first_matrix;
+    if (threadIdx.x == 0) list.first_matrix = first_matrix;
     length = span.size();
   }
   int end = length > tile.width ? 0 : length;
   if (tile.rows > 1) Scan(storage).InclusiveSum(end, end);
   if (threadIdx.x == 0) list.starts[0] = 0;
   list.starts[threadIdx.x + 1] = end;
-  return __syncthreads_or(length > tile.width);
+  return __syncthreads_or(length > tile.width) ? kUntidy : list.starts[tile.rows];
 }
 
 // Lists a few entries more than fall in the piece. Neighbouring pieces run the same search for their common
 // border, so between them they see every adjacent pair of the row, sorted or not.
-__device__ __forceinline__ bool list_piece_of_row(const Densify& job, const Tile& tile, TileEntries& list,
-                                                  bool& valid) {
+__device__ __forceinline__ int list_piece_of_row(const Densify& job, const Tile& tile, TileEntries& list,
+                                                 bool& valid) {
   constexpr int kSlack = 128;
   __shared__ int64_t borders[2];
   if (warp_id() < 2) {
@@ -52,53 +73,52 @@ __device__ __forceinline__ bool list_piece_of_row(const Densify& job, const Tile
       found = warp_search(span, __fdividef(border, job.a.cols), kSlack,
                           [&](int64_t entry) { return cols[entry] >= border; });
     }
-    if (lane_id() == 0) borders[warp_id()] = warp_id() == 0 ? larger(span.begin, found.begin - 1) : found.end;
+    const int64_t entry = warp_id() == 0 ? larger(span.begin, found.begin - 1) : found.end;
+    if (lane_id() == 0) borders[warp_id()] = at.matrix * job.a.col_stride + entry;
+    if (threadIdx.x == 0) {
+      list.starts[0] = list.matrix[0] = 0;
+      list.first_col_index[0] = at.matrix * job.a.col_stride + entry;
+      list.first_matrix = at.matrix;
+    }
   }
   __syncthreads();
   const int64_t length = larger<int64_t>(borders[1] - borders[0], 0);
-  if (threadIdx.x == 0) {
-    list.starts[0] = 0;
-    list.starts[1] = length;
-    list.first_entry[0] = borders[0];
-    list.matrix[0] = 0;
-  }
-  __syncthreads();
-  return length > tile.width + 2 * kSlack + 1;
+  return length > tile.width + 2 * kSlack + 1 ? kUntidy : length;
 }
 
-// Returns false as soon as the columns of a row fail to rise.
+// Returns false as soon as the columns of a row fail to rise. Columns fit 31 bits, which spares registers.
 template <typename T, typename Index>
-__device__ __forceinline__ bool scatter_entries(const Densify& job, const Tile& tile, const TileEntries& list,
-                                                const Index* all_cols, T* cells, bool& valid) {
-  constexpr int kUnroll = 4;
-  const int64_t first_matrix = output_row(job, tile.first_row).matrix;
-  const int count = list.starts[tile.rows];
-  for (int base = 0; base < count; base += kUnroll * kThreads) {
-    Index cols[kUnroll], previous[kUnroll];
+__device__ __forceinline__ bool scatter_entries(const Csr& a, const Tile& tile, const TileEntries& list,
+                                                int count, const Index* all_cols, T* cells, bool& valid) {
+  constexpr int kUnroll = TILE_UNROLL;
+  for (int base = threadIdx.x; base - static_cast<int>(threadIdx.x) < count; base += kUnroll * kThreads) {
+    Index cols[kUnroll];
     T values[kUnroll];
-    int places[kUnroll];
+    int previous[kUnroll], places[kUnroll];
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const int i = base + u * kThreads + threadIdx.x;
-      places[u] = -1;
+      const int i = base + u * kThreads;
       if (i >= count) continue;
       const int r = first_past(0, tile.rows - 1, [&](int row) { return list.starts[row + 1] > i; });
       const int within_row = i - list.starts[r];
-      const int64_t matrix = first_matrix + list.matrix[r], entry = list.first_entry[r] + within_row;
-      const Index* col = all_cols + matrix * job.a.col_stride + entry;
-      cols[u] = load_cached(col);
-      previous[u] = within_row > 0 ? load_cached(col - 1) : -1;
-      values[u] = load_cached(job.a.values_of<T>(matrix) + entry);
+      int64_t index = list.first_col_index[r] + within_row;
+      cols[u] = load_cached(all_cols + index);
+      previous[u] = within_row > 0 ? load_cached(reinterpret_cast<const int*>(all_cols + index - 1)) : -1;
+      if (a.values_stride != a.col_stride) {
+        index += (list.first_matrix + list.matrix[r]) * (a.values_stride - a.col_stride);
+      }
+      values[u] = load_cached(static_cast<const T*>(a.values) + index);
       places[u] = r * tile.width;
     }
     bool rises = true;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (places[u] < 0) continue;
-      valid &= in_range(cols[u], job.a.cols);
-      rises &= previous[u] < cols[u];
-      const uint64_t offset = static_cast<uint64_t>(cols[u]) - tile.first_col;
-      places[u] = offset < static_cast<uint64_t>(tile.width) ? places[u] + static_cast<int>(offset) : -1;
+      const bool exists = base + u * kThreads < count;
+      const unsigned offset = static_cast<unsigned>(cols[u]) - static_cast<unsigned>(tile.first_col);
+      valid &= !exists || in_range(cols[u], a.cols);
+      rises &= !exists || previous[u] < static_cast<int>(cols[u]);
+      places[u] =
+          exists && offset < static_cast<unsigned>(tile.width) ? places[u] + static_cast<int>(offset) : -1;
     }
     if (!__syncthreads_and(rises)) return false;
 #pragma unroll
@@ -113,25 +133,52 @@ __device__ __forceinline__ bool scatter_entries(const Densify& job, const Tile& 
 // How `x` can be read beside 16-byte stores to the output.
 enum class Addend { Flat, PackedRows, Scattered };
 
-template <typename Job, typename T = typename Job::Element>
-__device__ __forceinline__ const T* addend_at(const Job& job, Addend addend, const Tile& tile, int i) {
-  if (addend == Addend::Flat) {
-    return static_cast<const T*>(job.x.data) + tile.first_row * job.a.cols + tile.first_col + i;
-  }
+template <typename T>
+__device__ __forceinline__ const T* addend_at(const Densify& job, const Tile& tile, int i) {
   const int r = static_cast<unsigned>(i) / tile.width;
   const OutputRow at = output_row(job, tile.first_row + r);
-  return job.x.template at<T>(at.matrix, at.row, tile.first_col + (i - r * tile.width));
+  return job.x.at<T>(at.matrix, at.row, tile.first_col + (i - r * tile.width));
 }
 
 template <typename Job, typename T = typename Job::Element>
-__device__ __forceinline__ void store_singly(const Job& job, Addend addend, const Tile& tile, const T* cells,
-                                             T* out, int begin, int end) {
+__device__ __forceinline__ void store_singly(const Job& job, const Tile& tile, const T* cells, T* out,
+                                             int begin, int end) {
 #pragma unroll 1
   for (int i = begin + threadIdx.x; i < end; i += kThreads) {
     if constexpr (Job::kAdds) {
-      out[i] = job.combine(load_cached(addend_at(job, addend, tile, i)), widen(cells[i]));
+      out[i] = job.combine(load_cached(addend_at<T>(job, tile, i)), widen(cells[i]));
     } else {
       out[i] = cells[i];
+    }
+  }
+}
+
+// Stores the packs in [begin, end), the lanes of a warp covering whole cache lines.
+template <int kUnroll, typename Job, typename AddendAt, typename T = typename Job::Element>
+__device__ __forceinline__ void store_packs(const Job& job, const T* cells, T* out, int shift, int begin,
+                                            int end, AddendAt addend_at) {
+  constexpr int kSize = Pack<T>::kSize, kStep = kThreads * kSize;
+  int base = threadIdx.x * kSize - shift;
+  if (base < begin) base += kStep;
+#pragma unroll 1
+  for (; base < end; base += kUnroll * kStep) {
+    uint4 dense[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const int i = base + u * kStep;
+      if (Job::kAdds && i < end) dense[u] = LOAD_X(reinterpret_cast<const uint4*>(addend_at(i)));
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const int i = base + u * kStep;
+      if (i >= end) break;
+      auto pack = bit_cast<Pack<T>>(*reinterpret_cast<const uint4*>(cells + i));
+      if constexpr (Job::kAdds) {
+        const auto addends = bit_cast<Pack<T>>(dense[u]);
+#pragma unroll
+        for (int k = 0; k < kSize; ++k) pack.items[k] = job.combine(addends.items[k], widen(pack.items[k]));
+      }
+      STORE_OUT(reinterpret_cast<uint4*>(out + i), bit_cast<uint4>(pack));
     }
   }
 }
@@ -140,39 +187,31 @@ __device__ __forceinline__ void store_singly(const Job& job, Addend addend, cons
 template <typename Job, typename T = typename Job::Element>
 __device__ __forceinline__ void store_tile(const Job& job, Addend addend, const Tile& tile, const T* cells,
                                            T* out, int shift) {
-  constexpr int kSize = Pack<T>::kSize, kUnroll = 4, kStep = kThreads * kSize;
+  constexpr int kSize = Pack<T>::kSize;
   const int count = tile.rows * tile.width;
-  if (Job::kAdds && addend == Addend::Scattered) return store_singly(job, addend, tile, cells, out, 0, count);
-  const int begin = smaller(-shift & (kSize - 1), count), end = begin + (count - begin) / kSize * kSize;
-  for (int base = threadIdx.x * kSize - shift; base < end; base += kUnroll * kStep) {
-    Pack<T> dense[kUnroll];
-    if constexpr (Job::kAdds) {
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        const int i = base + u * kStep;
-        if (i < begin || i >= end) continue;
-        dense[u] = load_cached(reinterpret_cast<const Pack<T>*>(addend_at(job, addend, tile, i)));
-      }
-    }
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      const int i = base + u * kStep;
-      if (i < begin || i >= end) continue;
-      auto pack = bit_cast<Pack<T>>(*reinterpret_cast<const uint4*>(cells + i));
-      if constexpr (Job::kAdds) {
-#pragma unroll
-        for (int k = 0; k < kSize; ++k) pack.items[k] = job.combine(dense[u].items[k], widen(pack.items[k]));
-      }
-      *reinterpret_cast<uint4*>(out + i) = bit_cast<uint4>(pack);
-    }
+  const int begin = Job::kAdds && addend == Addend::Scattered ? count : smaller(-shift & (kSize - 1), count);
+  const int end = begin + (count - begin) / kSize * kSize;
+  if (!Job::kAdds || addend == Addend::Flat) {
+    const T* x = static_cast<const T*>(job.x.data) + (out - static_cast<T*>(job.out.data));
+    store_packs<STORE_UNROLL>(job, cells, out, shift, begin, end, [&](int i) { return x + i; });
+  } else if (addend == Addend::PackedRows) {
+    store_packs<1>(job, cells, out, shift, begin, end, [&](int i) { return addend_at<T>(job, tile, i); });
   }
-  store_singly(job, addend, tile, cells, out, 0, begin);
-  store_singly(job, addend, tile, cells, out, end, count);
+  store_singly(job, tile, cells, out, 0, begin);
+  store_singly(job, tile, cells, out, end, count);
 }
 
-#ifndef TILE_BLOCKS
-#define TILE_BLOCKS 6
-#endif
+// Asks L2 for the slice of an array that a tile a little further on would need if entries were spread evenly.
+// That tile then waits less for each of its dependent loads.
+__device__ __forceinline__ void prefetch_slice(const void* array, int64_t bytes, const Tiling& tiling) {
+  constexpr int kFetchBytes = 64;
+  const unsigned slice = __fdividef(bytes, tiling.tiles) * kThreads;
+  const int64_t begin = (int64_t{blockIdx.x} + tiling.lookahead) * slice / kThreads;
+  const int64_t end = smaller(begin + slice / kThreads + kFetchBytes / 2, bytes);
+  for (int64_t i = begin + threadIdx.x * kFetchBytes; i < end; i += kThreads * kFetchBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(array) + i));
+  }
+}
 
 // A tile of whole rows mends disorder itself. A piece of a row reports it in `needs_repair`.
 template <typename Job>
@@ -183,29 +222,35 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(TILE_BLOCKS))
   __shared__ TileEntries list;
   release_follower();
   const Tile tile = tile_at(job.tiling, blockIdx.x);
-  T* out = static_cast<T*>(job.out.data) + tile.first_row * job.a.cols + tile.first_col;
-  const int shift = reinterpret_cast<uintptr_t>(out) % kLineBytes / sizeof(T);
+  const auto tile_out = [&] {
+    return static_cast<T*>(job.out.data) + tile.first_row * job.a.cols + tile.first_col;
+  };
+  const int shift = reinterpret_cast<uintptr_t>(tile_out()) % kLineBytes / sizeof(T);
   T* cells = reinterpret_cast<T*>(shared) + shift;
-  const int packs = (shift + tile.rows * tile.width + Pack<T>::kSize - 1) / Pack<T>::kSize;
-#ifdef TILE_PREFETCH
-  if (Job::kAdds && addend == Addend::Flat) {
-    for (int i = threadIdx.x * (TILE_PREFETCH / sizeof(T)); i < tile.rows * tile.width;
-         i += kThreads * (TILE_PREFETCH / sizeof(T)))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(addend_at(job, addend, tile, i)));
+  if (job.tiling.lookahead > 0) {
+    const int index_bytes = job.a.col.is_64_bit ? 8 : 4;
+    prefetch_slice(job.a.crow.data, job.a.rows * index_bytes, job.tiling);
+    prefetch_slice(job.a.col.data, job.a.nnz * index_bytes, job.tiling);
+    prefetch_slice(job.a.values, job.a.nnz * sizeof(T), job.tiling);
   }
-#endif
+  const int packs = (shift + tile.rows * tile.width + Pack<T>::kSize - 1) / Pack<T>::kSize;
+#pragma unroll 2
   for (int i = threadIdx.x; i < packs; i += kThreads) shared[i] = uint4{};
 
   bool valid = true;
   const bool is_piece = job.tiling.pieces > 1;
-  bool tidy =
-      !(is_piece ? list_piece_of_row(job, tile, list, valid) : list_whole_rows(job, tile, list, valid));
-  if (tidy) job.a.col.visit([&](auto* cols) { tidy = scatter_entries(job, tile, list, cols, cells, valid); });
+  const int count =
+      is_piece ? list_piece_of_row(job, tile, list, valid) : list_whole_rows(job, tile, list, valid);
+  bool tidy = count != kUntidy;
+  if (tidy) {
+    job.a.col.visit(
+        [&](auto* cols) { tidy = scatter_entries(job.a, tile, list, count, cols, cells, valid); });
+  }
   if (is_piece && threadIdx.x == 0) needs_repair[blockIdx.x] = !tidy;
   if (tidy) {
-    store_tile(job, addend, tile, cells, out, shift);
+    store_tile(job, addend, tile, cells, tile_out(), shift);
   } else if (!is_piece) {
-    accumulate_tile(job, tile, shared);
+    accumulate_tile(job, blockIdx.x, shared);
   }
   assert_indices(valid);
 }

@@ -44,11 +44,14 @@ struct Sorter {
     return 2 * padded_count() * (sizeof(Word) + sizeof(Payload)) + sort(nullptr, 0, nullptr);
   }
 
-  __device__ void put(int64_t pattern, int64_t entry, int64_t row, int64_t col, const void* values) const {
-    Word cargo = entry;
-    if (to.value_bytes == 1) cargo = static_cast<const uint8_t*>(values)[entry];
-    if (to.value_bytes == 2) cargo = static_cast<const uint16_t*>(values)[entry];
-    if (to.value_bytes == 4) cargo = static_cast<const uint32_t*>(values)[entry];
+  __device__ Word cargo(const void* values, int64_t first_value, int64_t entry) const {
+    if (to.value_bytes == 1) return static_cast<const uint8_t*>(values)[first_value + entry];
+    if (to.value_bytes == 2) return static_cast<const uint16_t*>(values)[first_value + entry];
+    if (to.value_bytes == 4) return static_cast<const uint32_t*>(values)[first_value + entry];
+    return entry;
+  }
+
+  __device__ void put(int64_t pattern, int64_t entry, int64_t row, int64_t col, Word cargo) const {
     keys[pattern * to.nnz + entry] = pattern * to.rows + row;
     payloads[pattern * to.nnz + entry] = bit_cast<Payload>(Pair{static_cast<Word>(col), cargo});
   }
@@ -57,10 +60,10 @@ struct Sorter {
 template <typename Word>
 __global__ void __launch_bounds__(kThreads)
     list_csr(const Csr a, int tile_entries, const Sorter<Word> sorter) {
-  for_each_value(a, tile_entries, [&](int64_t matrix, int64_t entry, int64_t row, int64_t col, int64_t) {
-    sorter.put(matrix, entry, col, row,
-               a.values_of<char>(0) + matrix * a.values_stride * sorter.to.value_bytes);
-  });
+  for_each_value(
+      a, tile_entries,
+      [&](const Place& at) { return sorter.cargo(a.values, at.matrix * a.values_stride, at.entry); },
+      [&](const Place& at, Word cargo) { sorter.put(at.matrix, at.entry, at.col, at.row, cargo); });
   assert_rows(a);
 }
 
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t entry = grid_thread(); entry < sorter.count; entry += grid_threads()) {
     const int64_t row = rows[entry], col = cols[entry];
     valid &= in_range(row, sorter.to.rows) && in_range(col, sorter.to.cols);
-    sorter.put(0, entry, row, col, values);
+    sorter.put(0, entry, row, col, sorter.cargo(values, 0, entry));
   }
   assert_indices(valid);
 }
