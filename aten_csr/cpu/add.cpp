@@ -30,13 +30,22 @@ struct Sum {
 template <typename T>
 constexpr int kMaxVectorBytes = kIsComplex<T> ? kPortableBytes : kAvx2Bytes;
 
-template <typename T>
+template <int Bytes, typename T>
 void add_zeros(const Sum<T> sum, const T* x, T* out, const Line line) {
   const T zero = T(Accumulator<T>(0));
   x += line.x;
   out += line.out;
   if (line.x_step == 1 && line.out_step == 1) {
-    for (int64_t i = 0; i < line.count; ++i) out[i] = sum(x[i], zero);
+    int64_t i = 0;
+    if constexpr (kNarrows<Bytes, T>) {
+      const float scale = sum.scales_dense ? sum.factor : 1, absent = sum.scales_dense ? 0 : sum.factor * 0;
+      for (Vector<float, 8> lanes; i + 8 <= line.count; i += 8) {
+        load<Bytes>(lanes, x + i);
+        lanes = absent + scale * lanes;
+        narrow(out + i, lanes);
+      }
+    }
+    for (; i < line.count; ++i) out[i] = sum(x[i], zero);
   } else {
     for (int64_t i = 0; i < line.count; ++i) out[i * line.out_step] = sum(x[i * line.x_step], zero);
   }
@@ -81,7 +90,8 @@ void add_as(Dense x, const Sum<T> sum, const Sparse& a, const CanonicalRows& row
     return for_each_piece(a, scatter_cost(a), [&](const Piece& piece) { rows.for_each_run(piece, entries); });
   }
   const auto background = [&](const Line& line) {
-    vectorized<kMaxVectorBytes<T>>([&](auto) { add_zeros(sum, from, to, line); });
+    vectorized<kMaxVectorBytes<T>>(
+        [&](auto bytes) { add_zeros<decltype(bytes)::value>(sum, from, to, line); });
   };
   prefer_huge_pages(out);
   write_tiles(a, rows, x, out, background, entries);

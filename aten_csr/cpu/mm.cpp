@@ -31,12 +31,21 @@ struct Scaling {
   using Acc = Accumulator<T>;
   Acc alpha, beta;
 
+  template <int Bytes>
   void write(const Acc* sums, int64_t sums_step, const T* c, int64_t c_step, T* out, int64_t out_step,
              int64_t count) const {
     const Acc a = alpha, b = beta;
     const bool contiguous = kIsReal<T> && sums_step == 1 && out_step == 1;
     if (c == nullptr && contiguous) {
-      for (int64_t i = 0; i < count; ++i) out[i] = T(scaled(a, sums[i]));
+      int64_t i = 0;
+      if constexpr (kNarrows<Bytes, T>) {
+        for (Vector<float, 8> lanes; i + 8 <= count; i += 8) {
+          load<Bytes>(lanes, sums + i);
+          lanes *= a;
+          narrow(out + i, lanes);
+        }
+      }
+      for (; i < count; ++i) out[i] = T(scaled(a, sums[i]));
     } else if (c == nullptr) {
       for (int64_t i = 0; i < count; ++i) out[i * out_step] = T(scaled(a, sums[i * sums_step]));
     } else if (contiguous && c_step == 1) {
@@ -50,7 +59,7 @@ struct Scaling {
 };
 
 // Writes `sums`, contiguous [rows, width], to the block's place in `out`.
-template <typename T>
+template <int Bytes, typename T>
 void write_block(const Block& block, const Accumulator<T>* sums, const Scaling<T>& scaling, const Dense* c,
                  const Dense& out, T* out_data) {
   const Piece& piece = block.rows;
@@ -62,10 +71,10 @@ void write_block(const Block& block, const Accumulator<T>* sums, const Scaling<T
   const bool down = block.width == 1 || (rows > 1 && to.row < to.col);
   const int64_t lines = down ? block.width : rows;
   for (int64_t line = 0; line < lines; ++line) {
-    scaling.write(sums + line * (down ? 1 : block.width), down ? block.width : 1,
-                  c != nullptr ? c_corner + line * (down ? from.col : from.row) : nullptr,
-                  down ? from.row : from.col, corner + line * (down ? to.col : to.row),
-                  down ? to.row : to.col, down ? rows : block.width);
+    scaling.template write<Bytes>(sums + line * (down ? 1 : block.width), down ? block.width : 1,
+                                  c != nullptr ? c_corner + line * (down ? from.col : from.row) : nullptr,
+                                  down ? from.row : from.col, corner + line * (down ? to.col : to.row),
+                                  down ? to.row : to.col, down ? rows : block.width);
   }
 }
 
@@ -225,11 +234,11 @@ void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const D
     for (int64_t i = 0; i < count; ++i) static_cast<Acc*>(sums)[i] += static_cast<const Acc*>(more)[i];
   };
   const auto finish = [&](const Block& block, void* sums) {
-    vectorized<kIsReal<T> ? kAvx2Bytes : kPortableBytes>([&](auto) {
+    vectorized<kIsReal<T> ? kAvx2Bytes : kPortableBytes>([&](auto bytes) {
       if constexpr (!std::is_integral_v<T>) {
         if (mean) divide_by_row_lengths(a, block, static_cast<Acc*>(sums));
       }
-      write_block(block, static_cast<const Acc*>(sums), scaling, c, out, out_data);
+      write_block<decltype(bytes)::value>(block, static_cast<const Acc*>(sums), scaling, c, out, out_data);
     });
   };
   const bool sums_are_final = std::is_same_v<T, Acc> && scaling.alpha == Acc(1) && c == nullptr && !mean;

@@ -194,10 +194,10 @@ void find_winners(const RowProducts& job, Accumulator<T> sign, int64_t* winners)
 }  // namespace
 
 void sum_rows(const RowProducts& job) {
+  if (job.width == 1 && job.b_stride == 1) return sum_rows_with_vector(job);
   dispatch_number("mm", job.a.values.scalar_type(), [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (kIsReal<T>) {
-      if (job.width == 1 && job.b_stride == 1) return sum_rows_with_vector(job);
       col_of(job.a, job.piece.matrix).visit([&](auto* col) { reduce_reals<T>(job, Sum{}, col); });
     } else {
       vectorized<kAvx2Bytes>([&](auto) { sum_in_memory<T>(job); });

@@ -21,7 +21,7 @@ struct RowProducts {
 // The order of a row's additions depends only on its entries and on the shapes and strides of the operands.
 void sum_rows(const RowProducts& job);
 
-// The case of `sum_rows` in which `b` is one contiguous vector of reals.
+// The case of `sum_rows` in which `b` is one contiguous vector.
 void sum_rows_with_vector(const RowProducts& job);
 
 // Amax or Amin. `winners` is null, or laid out as the results.

@@ -81,13 +81,25 @@ void contiguous_dots(const RowPairs<T> pairs, Accumulator<T>* dots) {
   }
 }
 
-template <typename T>
-void strided_dots(const RowPairs<T> pairs, int64_t x_step, int64_t y_step, Accumulator<T>* dots) {
+template <int Bytes, typename T>
+void plain_dots(const RowPairs<T> pairs, int64_t x_step, int64_t y_step, Accumulator<T>* dots) {
   using Acc = Accumulator<T>;
   for (int64_t i = 0; i < pairs.count; ++i) {
     const T *x = pairs.x + pairs.x_rows[i], *y = pairs.y + pairs.y_rows[i];
     Acc sum = 0;
-    for (int64_t at = 0; at < pairs.depth; ++at) sum += Acc(x[at * x_step]) * Acc(y[at * y_step]);
+    int64_t at = 0;
+    if constexpr (kIsComplex<T>) {
+      constexpr int kStep = Bytes / sizeof(T);
+      if (x_step == 1 && y_step == 1) {
+        ComplexSum<typename T::value_type, 2 * kStep> even, odd;
+        for (; at + 2 * kStep <= pairs.depth; at += 2 * kStep) {
+          even.add(x + at, y + at);
+          odd.add(x + at + kStep, y + at + kStep);
+        }
+        sum = even.total() + odd.total();
+      }
+    }
+    for (; at < pairs.depth; ++at) sum += Acc(x[at * x_step]) * Acc(y[at * y_step]);
     dots[i] = sum;
   }
 }
@@ -112,7 +124,9 @@ void compute_dots(const Run& run, const Dense& x, const Dense& y_turned, Accumul
       });
     }
   }
-  vectorized<kAvx2Bytes>([&](auto) { strided_dots(pairs, x.col_stride, y_turned.col_stride, dots); });
+  vectorized<kAvx2Bytes>([&](auto width) {
+    plain_dots<decltype(width)::value>(pairs, x.col_stride, y_turned.col_stride, dots);
+  });
 }
 
 template <typename T>

@@ -4,6 +4,7 @@
 #include <ATen/Version.h>
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
+#include <c10/util/complex.h>
 
 #include <cstdint>
 #include <cstring>
@@ -104,7 +105,25 @@ ATEN_CSR_AVX512 inline void widen(Vector<float, 16>& to, const c10::BFloat16* fr
   const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
   to = _mm512_castsi512_ps(_mm512_maskz_slli_epi32(0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, bits), 16));
 }
+
+// Both round to nearest even.
+ATEN_CSR_AVX2 inline void narrow(c10::Half* to, const Vector<float, 8>& from) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(from, _MM_FROUND_TO_NEAREST_INT));
+}
+ATEN_CSR_AVX2 inline void narrow(c10::BFloat16* to, const Vector<float, 8>& from) {
+  using Bits = Vector<uint32_t, 8>;
+  const Bits bits = reinterpret_cast<Bits>(from), quiet_nan = Bits{} + 0x7fc0;
+  const Bits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const auto words = reinterpret_cast<__m256i>(from == from ? rounded : quiet_nan);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
 #endif
+
+// Compilers do not vectorise the conversions of half types, so loops over those use `load` and `narrow`.
+template <int RegisterBytes, typename T>
+constexpr bool kNarrows =
+    RegisterBytes >= kAvx2Bytes && (std::is_same_v<T, c10::Half> || std::is_same_v<T, c10::BFloat16>);
 
 // Reads as many elements as `to` has lanes, from any alignment; half types become floats.
 template <int RegisterBytes, typename V, typename T>
@@ -152,6 +171,31 @@ void keep_lanes(Vector<T, Lanes>& vector, int64_t begin, int64_t end) {
   std::memcpy(&vector, &bits, sizeof(bits));
 }
 
+// A sum of complex products, `Lanes / 2` at a time. The four real products stay apart until the end.
+template <typename Real, int Lanes>
+class ComplexSum {
+ public:
+  void add(const c10::complex<Real>* x, const c10::complex<Real>* y) {
+    Vector<Real, Lanes> left, right, swapped = {};
+    std::memcpy(&left, x, sizeof(left));
+    std::memcpy(&right, y, sizeof(right));
+#pragma GCC unroll 8
+    for (int lane = 0; lane < Lanes; ++lane) swapped[lane] = right[lane ^ 1];
+    straight_ += left * right;
+    crossed_ += left * swapped;
+  }
+
+  c10::complex<Real> total() const {
+    Real real = 0;
+#pragma GCC unroll 4
+    for (int lane = 0; lane < Lanes; lane += 2) real += straight_[lane] - straight_[lane + 1];
+    return {real, sum_lanes<Real, Lanes>(crossed_)};
+  }
+
+ private:
+  Vector<Real, Lanes> straight_ = {}, crossed_ = {};
+};
+
 // `best` becomes `other` where that is larger or NaN. GCC fixes the form of a vector comparison before it
 // inlines, so each instruction set needs a function of its own.
 template <typename V>
@@ -169,7 +213,13 @@ ATEN_CSR_AVX2 void keep_larger(Constant<kAvx2Bytes>, V& best, const V& other) {
 
 template <typename V>
 ATEN_CSR_AVX512 void keep_larger(Constant<kAvx512Bytes>, V& best, const V& other) {
-  best = best < other ? other : best;
+  if constexpr (std::is_same_v<V, Vector<float, 16>>) {
+    best = _mm512_maskz_max_ps(0xffff, other, best);  // Shorter latency than comparing and blending.
+  } else if constexpr (std::is_same_v<V, Vector<double, 8>>) {
+    best = _mm512_maskz_max_pd(0xff, other, best);
+  } else {
+    best = best < other ? other : best;
+  }
   best = other != other ? other : best;
 }
 #endif

@@ -112,6 +112,35 @@ class VectorProduct {
   const int64_t results_stride_;
 };
 
+template <typename T, typename Index>
+Accumulator<T> dot(const T* values, const Index* col, const T* b, ColumnCheck checked, int64_t entry,
+                   int64_t stop) {
+  if constexpr (kIsComplex<T>) {
+    ComplexSum<typename T::value_type, 2> even, odd;
+    for (; entry + 2 <= stop; entry += 2) {
+      even.add(values + entry, b + checked(col[entry]));
+      odd.add(values + entry + 1, b + checked(col[entry + 1]));
+    }
+    if (entry < stop) even.add(values + entry, b + checked(col[entry]));
+    return even.total() + odd.total();
+  } else {
+    Accumulator<T> sum = 0;
+    for (; entry < stop; ++entry) sum += Accumulator<T>(values[entry]) * b[checked(col[entry])];
+    return sum;
+  }
+}
+
+template <typename T, typename Index>
+void sum_integers_or_complex(const RowProducts job, const Index* col) {
+  const Index* crow = crow_of(job.a, job.piece.matrix).as<Index>();
+  const T* values = values_of<T>(job.a, job.piece.matrix);
+  auto* result = static_cast<Accumulator<T>*>(job.results);
+  for (int64_t row = job.piece.row_begin; row < job.piece.row_end; ++row, result += job.results_stride) {
+    *result = dot(values, col, static_cast<const T*>(job.b), ColumnCheck(job.a),
+                  job.piece.clip_begin(crow[row]), job.piece.clip_end(crow[row + 1]));
+  }
+}
+
 // Staging pays where rows are short and their lengths erratic. A few rows spread over the matrix tell.
 bool has_erratic_rows(const Sparse& a, int64_t matrix) {
   constexpr int64_t kSamples = 8;
@@ -130,14 +159,17 @@ void sum_rows_with_vector(const RowProducts& job) {
   const bool staged = has_erratic_rows(job.a, job.piece.matrix);
   dispatch_number("mv", job.a.values.scalar_type(), [&](auto tag) {
     using T = typename decltype(tag)::type;
-    if constexpr (kIsReal<T>) {
-      col_of(job.a, job.piece.matrix).visit([&](auto* col) {
+    col_of(job.a, job.piece.matrix).visit([&](auto* col) {
+      if constexpr (kIsReal<T>) {
         vectorized([&](auto bytes) {
           const VectorProduct<decltype(bytes)::value, T, std::decay_t<decltype(*col)>> product(job, col);
           staged ? product.sum_staged() : product.sum_row_by_row();
         });
-      });
-    }
+      } else {
+        vectorized<kIsComplex<T> ? kAvx2Bytes : kPortableBytes>(
+            [&](auto) { sum_integers_or_complex<T>(job, col); });
+      }
+    });
   });
 }
 
