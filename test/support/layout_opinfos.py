@@ -305,6 +305,8 @@ LAYOUT_OPS = [
     explicit("canonicalize", torch_csr.canonicalize, canonicalize, canonicalize_samples, EVERY_DTYPE, **SYNCS),
     explicit("select_rows", torch_csr.select_rows, select_rows, select_rows_samples, EVERY_DTYPE,
              errors=select_rows_errors, **SYNCS, **HOST_INPUT),
+    explicit("to_dense_rows", lambda a, rows, **out: torch_csr.to_dense(a, rows=rows, **out),
+             lambda a, rows: densify(select_rows(a, rows)), select_rows_samples, EVERY_DTYPE, supports_out=True),
     explicit("cat", on_list(torch_csr.cat), cat, cat_samples, EVERY_DTYPE, errors=cat_errors),
     explicit("block_diag", on_list(torch_csr.block_diag), lambda *operands: join(operands, True, True),
              block_diag_samples, EVERY_DTYPE),
