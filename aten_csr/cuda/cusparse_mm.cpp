@@ -31,6 +31,16 @@ bool is_describable(const Dense& x) {
   return is_row_major(x) || is_row_major(x.transposed());
 }
 
+bool is_aligned(const Dense& x) {
+  return kernels::has_packed_rows(strided_of(is_row_major(x) ? x : x.transposed()), 0, x.data.element_size());
+}
+
+Dense columns(Dense x, int64_t begin, int64_t end) {
+  x.data = x.as_tensor().slice(2, begin, end);
+  x.cols = end - begin;
+  return x;
+}
+
 SparseDescriptor describe(const Sparse& a, int64_t matrix) {
   const cusparseIndexType_t index =
       a.col.scalar_type() == at::kLong ? CUSPARSE_INDEX_64I : CUSPARSE_INDEX_32I;
@@ -68,13 +78,12 @@ union Factor {
   }
 };
 
-void multiply_in_place(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
-                       const Launch& launch) {
+void multiply_in_place(cusparseHandle_t handle, const Sparse& a, const Dense& b, const MmOptions& options,
+                       const Dense& out, const Launch& launch) {
   constexpr auto kPlain = CUSPARSE_OPERATION_NON_TRANSPOSE;
   constexpr auto kRepeatable = CUSPARSE_SPMM_CSR_ALG3;
   const Factor alpha(options.alpha, out.data.scalar_type()),
       beta(options.c ? options.beta : 0, out.data.scalar_type());
-  const cusparseHandle_t handle = at::cuda::getCurrentCUDASparseHandle();
   for (int64_t matrix = 0; matrix < out.batch; ++matrix) {
     const SparseDescriptor left = describe(a, matrix);
     const DenseDescriptor right = describe(b, matrix), result = describe(out, matrix);
@@ -100,6 +109,7 @@ bool cusparse_mm(const Sparse& a, const Dense& b, const MmOptions& options, cons
   TORCH_CHECK_VALUE(kernels::ceil_div(a.nnz, a.rows) <= a.cols,
                     "backend=\"cusparse\" takes no more entries than the matrix has positions; "
                     "sum the duplicates with torch_csr.canonicalize, or use backend=\"auto\"");
+  const cusparseHandle_t handle = at::cuda::getCurrentCUDASparseHandle();
   check_indices(a);  // cuSPARSE trusts them.
 
   // Half types get a float32 result, or cuSPARSE would round each part of a row.
@@ -111,7 +121,14 @@ bool cusparse_mm(const Sparse& a, const Dense& b, const MmOptions& options, cons
   } else if (!options.c->is_same_view(result)) {
     result.as_tensor().copy_(options.c->as_tensor());
   }
-  multiply_in_place(a, is_describable(b) ? b : repack(b, launch), options, result, launch);
+  const Dense right = is_describable(b) ? b : repack(b, launch);
+  // For an even count of columns the repeatable algorithm loads vectors without looking at the alignment.
+  if (out.cols % 2 == 1 || (is_aligned(right) && is_aligned(result))) {
+    multiply_in_place(handle, a, right, options, result, launch);
+  } else {
+    multiply_in_place(handle, a, columns(right, 0, 1), options, columns(result, 0, 1), launch);
+    multiply_in_place(handle, a, columns(right, 1, out.cols), options, columns(result, 1, out.cols), launch);
+  }
   if (!writes_out) out.as_tensor().copy_(result.as_tensor());
   return true;
 }

@@ -76,15 +76,16 @@ void multiply(const kernels::Product& p, const Launch& launch) {
   kernels::mm_merge(p, plan, workspace.get(), launch.queue());
 }
 
-// A column-major `b` costs a whole memory access for each element, so it is turned a panel at a time where
-// its rows are reused. A panel is a small part of `b` and no larger than `a`. 0 means to read `b` as it is.
+// A column-major `b` costs a whole memory access for each element, so where its rows are reused it is turned
+// a panel at a time, each a small part of `b`. 0 means to read `b` as it is.
 int64_t columns_to_repack(const kernels::Product& p) {
   if (p.b.col_stride <= 1 || p.b.row_stride == 0 || p.a.nnz == 0 || p.a.nnz < p.a.cols) return 0;
   const int64_t column_bytes = bytes_per_column_of_b(p);
-  const int64_t budget = std::min(sparse_bytes(p), std::max(p.n * column_bytes / 4, kFreeBytes));
+  const int64_t bytes = p.n * column_bytes;
+  const int64_t budget = std::max(bytes / 8, std::min(sparse_bytes(p), std::max(bytes / 4, kFreeBytes)));
   const int64_t fitting = budget / column_bytes, pack = kernels::kPackBytes / kernels::element_bytes(p.dtype);
   if (fitting >= p.n) return p.n;
-  if (budget < kFreeBytes) return 0;
+  if (budget < kFreeBytes / 4) return 0;
   return fitting - fitting % (fitting >= kPanelStep ? kPanelStep : pack);
 }
 

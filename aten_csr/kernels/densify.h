@@ -22,7 +22,6 @@ struct Densify {
 struct Tiling {
   int64_t rows, width, pieces, tiles;
   int tile_rows, tile_width, tile_bytes;
-  int lookahead;  // In tiles; 0 for none.
 };
 
 Tiling plan_tiles(const Densify& job, const Queue& queue);

@@ -9,7 +9,7 @@ constexpr int kTileBytes = 32 * 1024;
 
 Tiling plan_tiles(const Densify& job, const Queue& queue) {
   const int bytes = element_bytes(job.dtype);
-  Tiling tiling{job.a.batch * job.out_rows, job.a.cols * job.a.inner, 1, 0, 1, 0, kTileBytes, 0};
+  Tiling tiling{job.a.batch * job.out_rows, job.a.cols * job.a.inner, 1, 0, 1, 0, kTileBytes};
   // A tile sits in shared memory at its offset within a cache line, so that stores fill whole lines.
   const bool starts_on_lines =
       reinterpret_cast<uintptr_t>(job.out.data) % kLineBytes == 0 && tiling.width * bytes % kLineBytes == 0;
@@ -24,9 +24,6 @@ Tiling plan_tiles(const Densify& job, const Queue& queue) {
     tiling.pieces = ceil_div(tiling.width, tiling.tile_width);
   }
   tiling.tiles = ceil_div(tiling.rows, tiling.tile_rows) * tiling.pieces;
-  const bool reads_in_order = job.a.batch == 1 && job.rows.data == nullptr;
-  if (reads_in_order && tiling.tiles > 8 * queue.multiprocessors)
-    tiling.lookahead = 4 * queue.multiprocessors;
   return tiling;
 }
 

@@ -36,8 +36,12 @@ enum class MmLanes {
 constexpr int kSpreadColumns = 4;
 constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it uses the first.
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
-constexpr int kVectorRowWeight = 2;
 constexpr int kMostRowsThreads = 1024;
+
+// The warps in a block of the Merge kernel for a vector: as many as have room in shared memory.
+constexpr int vector_warps(int element_bytes) {
+  return element_bytes > 4 ? 16 : 32;
+}
 
 // A group of threads shares each entry and covers one slab of the output's columns.
 struct MmPlan {
@@ -46,7 +50,7 @@ struct MmPlan {
   int group_log2;
   int64_t slabs;
 
-  // Merge: a group takes `share` of the path, so a block takes `tile`.
+  // Merge: a group takes `share` of the path, so a block takes `tile`. For a vector, a warp takes `tile`.
   int row_weight, share, tile;
   int64_t tiles;    // Per matrix.
   bool cuts_first;  // Search for the tiles' borders once, in a launch of its own.

@@ -86,6 +86,9 @@ struct SingleLanes : Columns<Summing<T>, 1, true> {
   using Entry = Acc<T>;
 
   const char* b;
+#ifdef NEAR
+  uint32_t near = 0;
+#endif
 
   __device__ SingleLanes(const Product& p, int64_t matrix, int64_t, int)
       : Base(p, matrix, 0, 0), b(reinterpret_cast<const char*>(p.b.at<T>(matrix, 0))) {}
@@ -93,6 +96,10 @@ struct SingleLanes : Columns<Summing<T>, 1, true> {
   __device__ Entry stage(const Product& p, int64_t col, T value) const {
     const uint64_t offset =
         uint64_t{static_cast<uint32_t>(col)} * static_cast<uint32_t>(p.b.row_stride * sizeof(T));
+#ifdef NEAR
+    if (static_cast<uint32_t>(col) - near >= 2 * NEAR / sizeof(T))
+      return widen(value) * widen(load_uncached(reinterpret_cast<const T*>(b + offset)));
+#endif
     return widen(value) * widen(load_cached(reinterpret_cast<const T*>(b + offset)));
   }
 };
@@ -185,7 +192,7 @@ struct SpreadLanes : Columns<Reducer, kSpreadColumns, false> {
 };
 
 // Reads `count` entries from `first` on, of which this thread takes kBatch: `start`, `start + stride`, ...
-// Calls take(i, entry) for each. A bad column clears `valid` and stands as column 0.
+// Calls take(u, entry) for the u-th. A bad column clears `valid` and its batch stands as column 0.
 template <int kBatch, typename Lanes, typename Take>
 __device__ __forceinline__ void stage_entries(const Product& p, const Lanes& lanes, int64_t first, int count,
                                               int start, int stride, bool& valid, Take take) {
@@ -211,7 +218,7 @@ __device__ __forceinline__ void stage_entries(const Product& p, const Lanes& lan
   });
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    if (u * stride < left) take(start + u * stride, staged[u]);
+    if (u * stride < left) take(u, staged[u]);
   }
 }
 

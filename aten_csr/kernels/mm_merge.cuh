@@ -4,10 +4,41 @@
 #include "aten_csr/kernels/mm_lanes.cuh"
 #include "aten_csr/kernels/mm_tiles.cuh"
 
-#ifndef STAGE_BATCH
-#define STAGE_BATCH 4
-#endif
 namespace aten_csr::kernels {
+
+static __global__ void __launch_bounds__(kThreads) find_borders(const Csr a, const MmPlan plan, Cut* cuts) {
+  release_follower();
+  const int64_t i = grid_thread() / kWarp;
+  if (i >= a.patterns() * (plan.tiles + 1)) return;
+  const Cut cut = tile_border(a, plan, i / (plan.tiles + 1), i % (plan.tiles + 1));
+  if (lane_id() == 0) cuts[i] = cut;
+}
+
+// The whole block calls it, once.
+__device__ __forceinline__ MergeTile open_tile(const Csr& a, const MmPlan& plan, const Cut* all_cuts,
+                                               int64_t matrix, int64_t index) {
+  __shared__ Cut borders[2];
+  await_leader();
+  release_follower();
+  if (all_cuts != nullptr) {
+    const Cut* cuts = all_cuts + (a.patterns() == 1 ? 0 : matrix * (plan.tiles + 1)) + index;
+    return tile_between(a, plan, index, cuts[0], cuts[1]);
+  }
+  if (warp_id() < 2) {
+    const Cut cut = tile_border(a, plan, matrix, index + warp_id());
+    if (lane_id() == 0) borders[warp_id()] = cut;
+  }
+  __syncthreads();
+  return tile_between(a, plan, index, borders[0], borders[1]);
+}
+
+// The unchecked entries of the tile's row `r`, if it ends in the tile.
+__device__ __forceinline__ Span load_row(const Csr& a, int64_t matrix, const MergeTile& tile, int r) {
+  Span span{};
+  if (r < tile.rows)
+    (a.crow_of(matrix) + tile.begin.row).visit([&](auto* crow) { span = {crow[r], crow[r + 1]}; });
+  return span;
+}
 
 // For each group, the combined parts that earlier groups of the block hold of its `first_row`. On return the
 // last group's `tail` is the whole block's part of its `last_row`. `scratch` must be free to overwrite.
@@ -45,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(typename Lane
                    const MergeBuffers<typename Lanes::State> buffers) {
   using Partial = typename Lanes::Partial;
   using Entry = typename Lanes::Entry;
-  constexpr int kBatch = STAGE_BATCH;
+  constexpr int kBatch = 4;
   extern __shared__ uint4 shared[];
   const int group_log2 = plan.group_log2, weight = plan.row_weight;
   // All tiles of a slab run before the next slab, so that its columns of `b` stay in L2.
@@ -61,13 +92,19 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(typename Lane
   int* ends = reinterpret_cast<int*>(entries + count + kStepEntries);
 
   bool valid = true;
-  const Span own_row = load_row(p.a, matrix, tile, threadIdx.x);
+  Span span = load_row(p.a, matrix, tile, threadIdx.x);  // Arrives while the entries do.
   for (int base = threadIdx.x; base < count; base += kBatch * kThreads) {
     stage_entries<kBatch>(p, lanes, begin.entry, count, base, kThreads, valid,
-                          [&](int i, const Entry& entry) { entries[i] = entry; });
+                          [&](int u, const Entry& entry) { entries[base + u * kThreads] = entry; });
   }
-  list_rows(p.a, plan, matrix, tile, own_row, slab == 0 ? buffers.seams + (matrix * tiles + index) : nullptr,
-            valid, [&](int r, int, int end) { ends[r] = end; });
+  if (threadIdx.x == 0 && slab == 0)
+    buffers.seams[matrix * tiles + index] = seam_of(p.a, plan, matrix, tile, span.begin, valid);
+#pragma unroll 1
+  for (int r = threadIdx.x; r < rows; r += kThreads) {
+    if (r >= kThreads) span = load_row(p.a, matrix, tile, r);
+    valid &= span.begin <= span.end && in_range(span.end - begin.entry, count + 1);
+    ends[r] = span.end - begin.entry;
+  }
   if (threadIdx.x == 0) ends[rows] = count;
   if (!__syncthreads_and(valid)) return assert_indices(valid);
 
@@ -100,10 +137,21 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(typename Lane
 }
 
 template <typename Lanes>
-void launch_merge(const Product& p, const MmPlan& plan, void* workspace, const Queue& queue) {
-  const size_t scratch_bytes = (kThreads / kWarp << plan.group_log2) * sizeof(typename Lanes::Partial);
-  launch_tiles<multiply_tiles<Lanes>, typename Lanes::Reducer>(
-      p, plan, staging_bytes<Lanes>(plan) + scratch_bytes, workspace, queue);
+void launch_merge(const Product& product, const MmPlan& plan, void* workspace, const Queue& queue) {
+  const TypedProduct<typename Lanes::T> p(product);
+  const auto buffers = merge_buffers<typename Lanes::State>(p, plan, workspace);
+  const int64_t blocks = p.a.batch * plan.slabs * plan.tiles;
+  const size_t shared_bytes =
+      staging_bytes<Lanes>(plan) + (kThreads / kWarp << plan.group_log2) * sizeof(typename Lanes::Partial);
+  if (plan.cuts_first) {
+    const int64_t warps = p.a.patterns() * (plan.tiles + 1);
+    find_borders<<<grid_size(ceil_div(warps * kWarp, kThreads)), kThreads, 0, queue.stream>>>(p.a, plan,
+                                                                                              buffers.cuts);
+    launch_follower<multiply_tiles<Lanes>>(blocks, shared_bytes, queue, p, plan, buffers);
+  } else {
+    multiply_tiles<Lanes><<<grid_size(blocks), kThreads, shared_bytes, queue.stream>>>(p, plan, buffers);
+  }
+  launch_close_seams<typename Lanes::Reducer>(p, plan, buffers, queue);
 }
 
 }  // namespace aten_csr::kernels

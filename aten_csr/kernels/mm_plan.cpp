@@ -4,6 +4,9 @@
 
 #include "aten_csr/kernels/mm.h"
 
+#ifndef VECTOR_WEIGHT
+#define VECTOR_WEIGHT 2
+#endif
 namespace aten_csr::kernels {
 namespace {
 
@@ -23,11 +26,11 @@ int64_t threads_across(const Product& p, MmLanes lanes) {
 // Rows leaves a long row to one block, so it is chosen only where no row can be much longer than the mean, or
 // where all the work is little. For a few columns its single launch counts for more.
 MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
-  constexpr int64_t kFewEntries = 32 * 1024;
   const Csr& a = p.a;
-  if (a.nnz <= kFewEntries) return MmKernel::Rows;
   const int64_t across = threads_across(p, lanes), mean_row = a.nnz / a.rows;
-  const int64_t most_skew = across <= 4 && a.cols <= kFewEntries ? 256 : 32;
+  const bool is_little = a.nnz <= 32 * 1024 && (a.nnz * across <= 1024 * 1024 || a.rows < kThreads);
+  if (is_little && std::min(a.nnz, a.cols) <= 4096 && mean_row <= 256) return MmKernel::Rows;
+  const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : 32;
   const bool fills_device = a.batch * a.rows * ceil_div(across, kWarp) >= 8 * queue.multiprocessors;
   return a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
 }
@@ -41,6 +44,8 @@ int choose_group_log2(const Product& p, const MmPlan& plan, const Queue& queue) 
   int log2 = 5;
   if (plan.kernel == MmKernel::Merge && slab_bytes(5) > queue.l2_bytes / 4) log2 = 4;
   if (plan.lanes == MmLanes::Packed && slab_bytes(4) > (is_long_rowed ? 8 : 2) * queue.l2_bytes) log2 = 3;
+  // A narrow slab leaves a team several groups for a row that is longer than the rest.
+  if (plan.kernel == MmKernel::Rows && !is_long_rowed && p.a.rows >= kThreads) log2 = 3;
   // Halve a slab that would leave many threads without a column.
   while (log2 > 3 && round_up(across, 1 << log2) * 3 > round_up(across, 8) * 4) --log2;
   return log2;
@@ -75,20 +80,24 @@ int choose_share(const Product& p, const MmPlan& plan, const Queue& queue) {
     return std::min<int64_t>(std::max<int64_t>(ceil_div(work, resident_groups * waves), 3) | 1, most);
   // Where rows are alike, whole rows keep the groups in step, and neighbours find each other's loads in L1.
   const double row_path = static_cast<double>(path) / p.a.rows;
-  return row_path >= 16 && row_path <= most ? std::lround(std::floor(most / row_path) * row_path) : most;
+  constexpr int kReachOfL1 = 64;
+  const double rows = std::floor(std::min(most, kReachOfL1) / row_path);
+  return row_path >= 24 && rows >= 1 ? std::lround(rows * row_path) : most;
 }
 
 void plan_merge(const Product& p, const Queue& queue, MmPlan& plan) {
+  plan.row_weight = plan.lanes == MmLanes::Single ? VECTOR_WEIGHT : kStepEntries;
+  const int64_t path = p.a.nnz + plan.row_weight * p.a.rows;
   if (plan.lanes == MmLanes::Single) {
-    plan.row_weight = kVectorRowWeight;
-    plan.tile = kVectorEntries * kThreads - kVectorRowWeight;
+    const int64_t warps = int64_t{queue.multiprocessors} * (vector_warps(element_bytes(p.dtype)) - 1);
+    plan.tile =
+        std::clamp<int64_t>(ceil_div(path, std::max<int64_t>(warps / p.a.batch, 1)), 2 * kWarp, 1 << 24);
   } else {
-    plan.row_weight = kStepEntries;
     plan.share = choose_share(p, plan, queue);
     plan.tile = plan.share * (kThreads >> plan.group_log2);
+    plan.cuts_first = p.a.batch * plan.slabs * path > int64_t{16} * queue.multiprocessors * plan.tile;
   }
-  plan.tiles = ceil_div(p.a.nnz + plan.row_weight * p.a.rows, plan.tile);
-  plan.cuts_first = p.a.batch * plan.slabs * plan.tiles > 16 * queue.multiprocessors;
+  plan.tiles = ceil_div(path, plan.tile);
 }
 
 }  // namespace

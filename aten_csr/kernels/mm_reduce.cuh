@@ -44,11 +44,11 @@ struct Summing {
   __device__ __forceinline__ static void finish(const TypedProduct<T>& p, int64_t matrix, int64_t row,
                                                 int64_t col, int step, int count, State (&states)[kCount],
                                                 T (&results)[kCount]) {
-    if constexpr (kIsRealFloat<T>) {
+    if constexpr (!std::is_integral_v<T>) {
       if (p.reduction == Reduction::Mean) {
-        const State length = larger<int64_t>(p.row_length(matrix, row), 1);
+        const int64_t length = larger<int64_t>(p.row_length(matrix, row), 1);
 #pragma unroll
-        for (State& state : states) state /= length;
+        for (State& state : states) state = state / length;
       }
     }
     if (p.scales_product) {

@@ -33,11 +33,11 @@ __device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes,
   for (int64_t first = span.begin; __any_sync(kAllLanes, first < span.end); first += stride) {
     const int count = larger<int64_t>(0, smaller<int64_t>(span.end - first, chunk));
     stage_entries<kChunkEntries<Lanes>>(p, lanes, first, count, member, team, valid,
-                                        [&](int i, const Entry& entry) {
+                                        [&](int u, const Entry& entry) {
                                           if constexpr (Lanes::kColumns == 1) {
                                             partial.states[0] += entry;
                                           } else {
-                                            slots[i] = entry;
+                                            slots[member + u * team] = entry;
                                           }
                                         });
     if constexpr (Lanes::kColumns > 1) {

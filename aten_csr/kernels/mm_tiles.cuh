@@ -1,4 +1,4 @@
-// The product by merge path: every block gets a tile with the same count of rows plus entries, however the
+// The product by merge path: the path is cut into tiles with the same count of rows plus entries, however the
 // entries fall. This is what surrounds the tiles' kernels: the cuts, and the rows that they split, whose
 // parts are combined in a fixed order.
 #pragma once
@@ -15,7 +15,7 @@ struct Seam {
 
 template <typename State>
 struct MergeBuffers {
-  const Cut* cuts;  // Null if each block searches for itself.
+  Cut* cuts;  // Null if each tile searches for its own.
   Seam* seams;
   State *heads, *tails;  // [tiles, n]: a tile's part of its seam's row, and of the row that it leaves open.
 };
@@ -25,14 +25,6 @@ __device__ __forceinline__ Cut tile_border(const Csr& a, const MmPlan& plan, int
   return tile == plan.tiles ? Cut{a.rows, a.nnz} : find_cut(a, matrix, plan.row_weight, tile * plan.tile);
 }
 
-static __global__ void __launch_bounds__(kThreads) find_borders(const Csr a, const MmPlan plan, Cut* cuts) {
-  release_follower();
-  const int64_t i = grid_thread() / kWarp;
-  if (i >= a.patterns() * (plan.tiles + 1)) return;
-  const Cut cut = tile_border(a, plan, i / (plan.tiles + 1), i % (plan.tiles + 1));
-  if (lane_id() == 0) cuts[i] = cut;
-}
-
 // `rows` rows end in the tile. It may begin `lead` into the weight of the first one's end.
 struct MergeTile {
   Cut begin;
@@ -40,62 +32,24 @@ struct MergeTile {
   bool valid;
 };
 
-// The whole block calls it, once.
-__device__ __forceinline__ MergeTile open_tile(const Csr& a, const MmPlan& plan, const Cut* all_cuts,
-                                               int64_t matrix, int64_t tile) {
-  __shared__ Cut borders[2];
-  await_leader();
-  release_follower();
-  Cut begin, end;
-  if (all_cuts != nullptr) {
-    const Cut* cuts = all_cuts + (a.patterns() == 1 ? 0 : matrix * (plan.tiles + 1)) + tile;
-    begin = cuts[0], end = cuts[1];
-  } else {
-    if (warp_id() < 2) {
-      const Cut cut = tile_border(a, plan, matrix, tile + warp_id());
-      if (lane_id() == 0) borders[warp_id()] = cut;
-    }
-    __syncthreads();
-    begin = borders[0], end = borders[1];
-  }
+__device__ __forceinline__ MergeTile tile_between(const Csr& a, const MmPlan& plan, int64_t index, Cut begin,
+                                                  Cut end) {
   const int weight = plan.row_weight;
   const int64_t rows = end.row - begin.row, entries = end.entry - begin.entry;
-  const int64_t lead = tile * plan.tile - (begin.entry + weight * begin.row);
+  const int64_t lead = index * plan.tile - (begin.entry + weight * begin.row);
   const bool valid = in_range(lead, weight) && (begin.entry | rows | entries) >= 0 && end.entry <= a.nnz &&
                      entries + rows * weight <= plan.tile + weight;
   return {begin, static_cast<int>(rows), static_cast<int>(entries), static_cast<int>(lead), valid};
 }
 
-// The unchecked entries of the tile's row `r`, if it ends in the tile.
-__device__ __forceinline__ Span load_row(const Csr& a, int64_t matrix, const MergeTile& tile, int r) {
-  Span span{};
-  if (r < tile.rows)
-    (a.crow_of(matrix) + tile.begin.row).visit([&](auto* crow) { span = {crow[r], crow[r + 1]}; });
-  return span;
-}
-
-// Checks the tile's rows, and calls take(r, begin, end) for each, with its entries counted from the tile's
-// first. `loaded` is load_row(threadIdx.x), which the caller starts early. Records the seam unless it is
-// null.
-template <typename Take>
-__device__ __forceinline__ void list_rows(const Csr& a, const MmPlan& plan, int64_t matrix,
-                                          const MergeTile& tile, Span loaded, Seam* seam, bool& valid,
-                                          Take take) {
-  if (threadIdx.x == 0 && seam != nullptr) {
-    valid &= tile.rows == 0 || (tile.begin.row == 0 ? loaded.begin == 0 : loaded.begin >= 0);
-    const int64_t start = larger<int64_t>(loaded.begin, 0) + plan.row_weight * tile.begin.row;
-    *seam = {tile.rows == 0 ? -1 : tile.begin.row, start / plan.tile};
-  }
-#pragma unroll 1
-  for (int r = threadIdx.x; r < tile.rows; r += kThreads) {
-    if (r >= kThreads) loaded = load_row(a, matrix, tile, r);
-    const int64_t end = loaded.end - tile.begin.entry;
-    const bool fits = loaded.begin <= loaded.end && in_range(end, tile.entries + 1) &&
-                      (tile.begin.row + r + 1 < a.rows || loaded.end == a.nnz);
-    valid &= fits;
-    if (fits)
-      take(r, r == 0 ? 0 : larger<int64_t>(loaded.begin - tile.begin.entry, 0), static_cast<int>(end));
-  }
+// `row_begin` is the first entry of the tile's first row. Also checks the two ends of `crow`; the tiles'
+// kernels check that it rises in between.
+__device__ __forceinline__ Seam seam_of(const Csr& a, const MmPlan& plan, int64_t matrix,
+                                        const MergeTile& tile, int64_t row_begin, bool& valid) {
+  if (tile.rows == 0) return {-1, 0};
+  valid &= tile.begin.row == 0 ? row_begin == 0 : row_begin >= 0;
+  if (tile.begin.row + tile.rows == a.rows) valid &= a.crow_of(matrix)[a.rows] == a.nnz;
+  return {tile.begin.row, (larger<int64_t>(row_begin, 0) + plan.row_weight * tile.begin.row) / plan.tile};
 }
 
 // A warp finishes up to 32 columns of one seam's row. With fewer columns, the spare lanes split the tiles.
@@ -139,27 +93,18 @@ __global__ void __launch_bounds__(kThreads)
   *p.out.template at<T>(matrix, seam.row, col) = result[0];
 }
 
-// Runs kKernel(product, plan, buffers) over the tiles, between the search for cuts and the closing of seams.
-template <auto kKernel, typename Reducer>
-void launch_tiles(const Product& product, const MmPlan& plan, size_t shared_bytes, void* workspace,
-                  const Queue& queue) {
-  using State = typename Reducer::State;
-  const TypedProduct<typename Reducer::Element> p(product);
+template <typename State>
+MergeBuffers<State> merge_buffers(const Product& p, const MmPlan& plan, void* workspace) {
   const MergeWorkspace layout = mm_workspace(p, plan);
   const auto part = [&](size_t offset) -> void* { return static_cast<char*>(workspace) + offset; };
-  auto* cuts = plan.cuts_first ? static_cast<Cut*>(part(layout.cuts)) : nullptr;
-  const MergeBuffers<State> buffers{cuts, static_cast<Seam*>(part(layout.seams)),
-                                    static_cast<State*>(part(layout.heads)),
-                                    static_cast<State*>(part(layout.tails))};
-  const int64_t blocks = p.a.batch * plan.slabs * plan.tiles;
-  if (plan.cuts_first) {
-    const int64_t warps = p.a.patterns() * (plan.tiles + 1);
-    find_borders<<<grid_size(ceil_div(warps * kWarp, kThreads)), kThreads, 0, queue.stream>>>(p.a, plan,
-                                                                                              cuts);
-    launch_follower<kKernel>(blocks, shared_bytes, queue, p, plan, buffers);
-  } else {
-    kKernel<<<grid_size(blocks), kThreads, shared_bytes, queue.stream>>>(p, plan, buffers);
-  }
+  return {plan.cuts_first ? static_cast<Cut*>(part(layout.cuts)) : nullptr,
+          static_cast<Seam*>(part(layout.seams)), static_cast<State*>(part(layout.heads)),
+          static_cast<State*>(part(layout.tails))};
+}
+
+template <typename Reducer>
+void launch_close_seams(const TypedProduct<typename Reducer::Element>& p, const MmPlan& plan,
+                        const MergeBuffers<typename Reducer::State>& buffers, const Queue& queue) {
   const int64_t warps = p.a.batch * plan.tiles * ceil_div(p.n, kWarp);
   launch_follower<close_seams<Reducer>>(ceil_div(warps * kWarp, kThreads), 0, queue, p, plan.tiles,
                                         ceil_log2(std::min<int64_t>(p.n, kWarp)), buffers);

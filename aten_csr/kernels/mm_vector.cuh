@@ -1,107 +1,224 @@
-// A tile of the merge path times a vector. Threads fetch the products side by side, and a segmented scan sums
-// them, so that the cost of an entry does not depend on the length of its row.
+// The merge path times a vector. Fetching scattered elements of the vector sets the pace, so the work is laid
+// out for L1: a multiprocessor runs one block, whose warps walk neighbouring tiles, each at its own speed.
 #pragma once
 
 #include "aten_csr/kernels/mm_lanes.cuh"
 #include "aten_csr/kernels/mm_tiles.cuh"
 
-#ifndef VECTOR_BLOCKS
-#define VECTOR_BLOCKS 5
+#ifndef FEW_ROWS
+#define FEW_ROWS 2
 #endif
 
 namespace aten_csr::kernels {
 
-// Turns `terms` into running sums that start again after each flag. The whole block calls it.
+// A warp takes a chunk of its tile at a time: up to this many entries and rows.
+constexpr int kChunkLength = kVectorEntries * kWarp;
+constexpr int kRowRounds = 4;
+
 template <typename A>
-__device__ __forceinline__ void scan_segments(A* terms, const uint8_t* flags) {
+struct alignas(kPackBytes) ChunkSums {
+  A sums[kChunkLength];
+  uint8_t ends_row[kChunkLength];
+};
+
+template <typename A>
+__device__ __forceinline__ A warp_sum(A value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+// Turns the chunk's products into running sums that start again with each row.
+template <typename A>
+__device__ __forceinline__ void scan_rows(ChunkSums<A>& chunk) {
   struct alignas(kPackBytes) Run {
     A terms[kVectorEntries];
   };
   static_assert(kVectorEntries == sizeof(uint64_t));
-  __shared__ A warp_sums[kThreads / kWarp];
-  __shared__ bool warp_flags[kThreads / kWarp];
-  Run run = reinterpret_cast<const Run*>(terms)[threadIdx.x];
-  const uint64_t own_flags = reinterpret_cast<const uint64_t*>(flags)[threadIdx.x];
-  const auto ends_at = [&](int i) { return (own_flags >> 8 * i & 1) != 0; };
+  const int lane = lane_id();
+  __syncwarp();
+  Run run = reinterpret_cast<const Run*>(chunk.sums)[lane];
+  const uint64_t flags = reinterpret_cast<const uint64_t*>(chunk.ends_row)[lane];
+  const auto ends_at = [&](int i) { return (flags >> 8 * i & 1) != 0; };
   A open = 0;
 #pragma unroll
   for (int i = 0; i < kVectorEntries; ++i) open = ends_at(i) ? 0 : open + run.terms[i];
-
-  const int lane = lane_id();
-  const unsigned flagged = __ballot_sync(kAllLanes, own_flags != 0);
-  const int reach = smaller(lane, __clz(flagged << (kWarp - 1 - lane)));  // Lanes back to the last flag.
+  // How many lanes back the row that this lane leaves open began.
+  const int reach = smaller(lane, __clz(__ballot_sync(kAllLanes, flags != 0) << (kWarp - 1 - lane)));
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const A other = __shfl_up_sync(kAllLanes, open, distance);
     if (distance <= reach) open += other;
   }
-  if (lane == kWarp - 1) {
-    warp_sums[warp_id()] = open;
-    warp_flags[warp_id()] = flagged != 0;
-  }
   A sum = __shfl_up_sync(kAllLanes, open, 1);
   if (lane == 0) sum = 0;
-  __syncthreads();
-  if ((flagged & ((1u << lane) - 1)) == 0) {
-#pragma unroll 1
-    for (int w = warp_id() - 1; w >= 0; --w) {
-      sum += warp_sums[w];
-      if (warp_flags[w]) break;
-    }
-  }
 #pragma unroll
   for (int i = 0; i < kVectorEntries; ++i) {
     run.terms[i] += sum;
     sum = ends_at(i) ? 0 : run.terms[i];
   }
-  reinterpret_cast<Run*>(terms)[threadIdx.x] = run;
-  __syncthreads();
+  reinterpret_cast<Run*>(chunk.sums)[lane] = run;
+  __syncwarp();
 }
 
+// A warp's way through one tile.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(T) > 4 ? 4 : VECTOR_BLOCKS))
-    multiply_vector(const TypedProduct<T> p, const MmPlan plan, const MergeBuffers<Acc<T>> buffers) {
-  constexpr int kEntries = kVectorEntries * kThreads;
-  __shared__ alignas(kPackBytes) Acc<T> sums[kEntries];
-  __shared__ alignas(sizeof(uint64_t)) uint8_t ends_row[kEntries];
-  __shared__ int16_t last_entries[kEntries / kVectorRowWeight + 1];  // -1 for a row without any here.
-  reinterpret_cast<uint64_t*>(ends_row)[threadIdx.x] = 0;
-  __syncthreads();
-  const unsigned tiles = plan.tiles, matrix = blockIdx.x < tiles ? 0 : blockIdx.x / tiles;
-  const MergeTile tile = open_tile(p.a, plan, buffers.cuts, matrix, blockIdx.x - matrix * tiles);
-  if (!tile.valid) return assert_indices(false);
+struct VectorWalk {
+  using A = Acc<T>;
 
+  const TypedProduct<T>& p;
+  const SingleLanes<T> lanes;
+  const MergeTile tile;
+  A* head;
+  int row = 0, entry = 0;
+  A carry = 0;  // Summed over the lanes, the part of `row` before `entry`.
   bool valid = true;
-  const Span own_row = load_row(p.a, matrix, tile, threadIdx.x);
-  const SingleLanes<T> lanes(p, matrix, 0, 0);
-  stage_entries<kVectorEntries>(p, lanes, tile.begin.entry, tile.entries, threadIdx.x, kThreads, valid,
-                                [&](int i, Acc<T> product) { sums[i] = product; });
-  list_rows(p.a, plan, matrix, tile, own_row, buffers.seams + blockIdx.x, valid,
-            [&](int r, int begin, int end) {
-              last_entries[r] = begin < end ? end - 1 : -1;
-              if (begin < end) ends_row[end - 1] = 1;
-            });
-  if (!__syncthreads_and(valid)) return assert_indices(valid);
-  scan_segments(sums, ends_row);
 
-#pragma unroll 1
-  for (int r = threadIdx.x; r < tile.rows; r += kThreads) {
-    const Acc<T> sum = last_entries[r] < 0 ? 0 : sums[last_entries[r]];
+  // The unchecked end of the tile's row `r`.
+  __device__ __forceinline__ int64_t load_end(int r) const {
+    return r < tile.rows ? p.a.crow_of(lanes.matrix)[tile.begin.row + r + 1] : 0;
+  }
+
+  // The same counted from the tile's first entry: -1 if it is outside the tile, and past all if the row is.
+  __device__ __forceinline__ int local_end(int r, int64_t end) const {
+    if (r >= tile.rows) return INT32_MAX;
+    return in_range(end - tile.begin.entry, tile.entries + 1) ? end - tile.begin.entry : -1;
+  }
+
+  __device__ __forceinline__ void write(int r, A sum) const {
     if (r == 0) {
-      buffers.heads[blockIdx.x] = sum;
+      *head = sum;
     } else {
       lanes.write(p, tile.begin.row + r, {{sum}});
     }
   }
-  if (threadIdx.x == kThreads - 1) {
-    const int last = tile.entries - 1;
-    buffers.tails[blockIdx.x] = last < 0 || ends_row[last] ? 0 : sums[last];
+
+  // Long rows are summed straight from the registers.
+  __device__ __forceinline__ void sum_few_rows(const A (&products)[kVectorEntries], int count, int own_end,
+                                               int rows) {
+    int begin = 0;
+    for (int r = 0;; ++r) {
+      const int end = r < rows ? shuffle(own_end, r) - entry : count;
+#pragma unroll
+      for (int u = 0; u < kVectorEntries; ++u) {
+        if (static_cast<unsigned>(u * kWarp + lane_id() - begin) < static_cast<unsigned>(end - begin))
+          carry += products[u];
+      }
+      if (r == rows) break;
+      const A sum = warp_sum(carry);
+      if (lane_id() == 0) write(row + r, sum);
+      carry = 0;
+      begin = end;
+    }
+    row += rows;
+    entry += count;
   }
+
+  // Short rows go through a scan, so that the cost of an entry does not depend on how they fall.
+  __device__ __forceinline__ void sum_many_rows(const A (&products)[kVectorEntries], int count, int end,
+                                                ChunkSums<A>& chunk) {
+    const int lane = lane_id();
+    __syncwarp();
+    reinterpret_cast<uint64_t*>(chunk.ends_row)[lane] = 0;
+#pragma unroll
+    for (int u = 0; u < kVectorEntries; ++u) chunk.sums[u * kWarp + lane] = products[u];
+    __syncwarp();
+    int last_entries[kRowRounds], rows = 0, previous = entry;  // A last entry is -1 for an empty row.
+#pragma unroll
+    for (int round = 0; round < kRowRounds; ++round) {
+      if (rows < round * kWarp) continue;
+      if (round > 0) end = local_end(row + rows + lane, load_end(row + rows + lane));
+      const int begin = checked_begin(end, previous);
+      if (!valid) return;
+      const bool is_done = end <= entry + count;
+      last_entries[round] = is_done && begin < end ? end - entry - 1 : -1;
+      if (last_entries[round] >= 0) chunk.ends_row[last_entries[round]] = 1;
+      rows += __popc(__ballot_sync(kAllLanes, is_done));
+      previous = shuffle(end, kWarp - 1);
+    }
+    scan_rows(chunk);
+    const A earlier = warp_sum(carry);
+#pragma unroll
+    for (int round = 0; round < kRowRounds; ++round) {
+      const int r = round * kWarp + lane;
+      if (r >= rows) continue;
+      write(row + r,
+            (r == 0 ? earlier : 0) + (last_entries[round] < 0 ? 0 : chunk.sums[last_entries[round]]));
+    }
+    // With more rows than a chunk holds, the entries after the last one's end are read again.
+    const bool is_full = rows == kRowRounds * kWarp;
+    carry = lane > 0 || is_full || count == 0 || chunk.ends_row[count - 1] ? 0 : chunk.sums[count - 1];
+    row += rows;
+    entry = is_full ? previous : entry + count;
+  }
+
+  // The begin of the row whose end this lane holds. The whole warp agrees on `valid` afterwards.
+  __device__ __forceinline__ int checked_begin(int end, int first_begin) {
+    const int before = __shfl_up_sync(kAllLanes, end, 1), begin = lane_id() == 0 ? first_begin : before;
+    valid = __all_sync(kAllLanes, valid && begin <= end);
+    return begin;
+  }
+
+  __device__ __forceinline__ void run(ChunkSums<A>& chunk) {
+    constexpr int kFewRows = FEW_ROWS;
+    while (row < tile.rows || entry < tile.entries) {
+      const int count = smaller(tile.entries - entry, kChunkLength);
+      const int64_t loaded_end = load_end(row + lane_id());
+      A products[kVectorEntries] = {};
+      stage_entries<kVectorEntries>(p, lanes, tile.begin.entry + entry, count, lane_id(), kWarp, valid,
+                                    [&](int u, A product) { products[u] = product; });
+      const int end = local_end(row + lane_id(), loaded_end);
+      checked_begin(end, entry);
+      if (!valid) return;
+      const int rows = __popc(__ballot_sync(kAllLanes, end <= entry + count));
+      rows <= kFewRows ? sum_few_rows(products, count, end, rows)
+                       : sum_many_rows(products, count, end, chunk);
+      if (!valid) return;
+    }
+  }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(vector_warps(sizeof(T)) * kWarp)
+    multiply_vector(const __grid_constant__ TypedProduct<T> p, const MmPlan plan,
+                    const MergeBuffers<Acc<T>> buffers) {
+  constexpr int kTiles = vector_warps(sizeof(T)) - 1;  // The last warp only finds where the block ends.
+  __shared__ ChunkSums<Acc<T>> chunks[kTiles];
+  __shared__ Cut cuts[kTiles + 1];
+  release_follower();
+  const int64_t flat = int64_t{blockIdx.x} * kTiles + warp_id(), matrix = flat / plan.tiles,
+                index = flat % plan.tiles;
+  if (matrix < p.a.batch) {
+    const Cut cut = tile_border(p.a, plan, matrix, index);
+    if (lane_id() == 0) cuts[warp_id()] = cut;
+  }
+  __syncthreads();
+  if (matrix >= p.a.batch || warp_id() == kTiles) return;
+  const Cut end = index + 1 == plan.tiles ? Cut{p.a.rows, p.a.nnz} : cuts[warp_id() + 1];
+  const MergeTile tile = tile_between(p.a, plan, index, cuts[warp_id()], end);
+  if (!tile.valid) return assert_indices(false);
+
+  VectorWalk<T> walk{p, {p, matrix, 0, 0}, tile, buffers.heads + flat};
+#ifdef NEAR
+  const_cast<SingleLanes<T>&>(walk.lanes).near = tile.begin.row * p.a.cols / p.a.rows - NEAR / sizeof(T);
+#endif
+  walk.run(chunks[warp_id()]);
+  const Acc<T> tail = warp_sum(walk.carry);
+  if (lane_id() > 0) return;
+  buffers.tails[flat] = tail;
+  buffers.seams[flat] = seam_of(p.a, plan, matrix, tile, p.a.crow_of(matrix)[tile.begin.row], walk.valid);
+  assert_indices(walk.valid);
 }
 
 template <typename T>
-void launch_vector(const Product& p, const MmPlan& plan, void* workspace, const Queue& queue) {
-  launch_tiles<multiply_vector<T>, Summing<T>>(p, plan, 0, workspace, queue);
+void launch_vector(const Product& product, const MmPlan& plan, void* workspace, const Queue& queue) {
+  constexpr int kWarps = vector_warps(sizeof(T));
+  const TypedProduct<T> p(product);
+  const auto buffers = merge_buffers<Acc<T>>(p, plan, workspace);
+  const unsigned blocks = grid_size(ceil_div(p.a.batch * plan.tiles, kWarps - 1));
+  multiply_vector<<<blocks, kWarps * kWarp, 0, queue.stream>>>(p, plan, buffers);
+  launch_close_seams<Summing<T>>(p, plan, buffers, queue);
 }
 
 }  // namespace aten_csr::kernels

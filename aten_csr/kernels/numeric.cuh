@@ -30,6 +30,11 @@ __device__ __forceinline__ Complex<Real> operator*(Complex<Real> a, Complex<Real
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
 
+template <typename Real>
+__device__ __forceinline__ Complex<Real> operator/(Complex<Real> a, int64_t count) {
+  return {a.re / count, a.im / count};
+}
+
 // `kOverflow` is the magnitude code after the largest finite one: infinity in E5M2, NaN in the others.
 template <int kMantissaBits, int kBias, int kOverflow>
 struct Float8 {

@@ -118,7 +118,8 @@ SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
     return {narrow_log2, 1 << narrow_log2, 0};
   }
   if (entries >= 2 * device_threads) {
-    return {narrow_log2, 1 << narrow_log2, entries >= 32 * device_threads ? 4 * kThreads : kThreads};
+    const int rounds = entries >= 512 * device_threads ? 8 : entries >= 32 * device_threads ? 4 : 1;
+    return {narrow_log2, 1 << narrow_log2, rounds * kThreads};
   }
   int group_log2 = narrow_log2;
   while ((1 << group_log2) < std::min<int64_t>(units, kWarp) &&
@@ -130,10 +131,7 @@ SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
 
 template <typename T, typename Unit>
 void launch(const SampledProduct& p, const Queue& queue) {
-  SampledPlan plan = plan_sampled(p.a, p.depth / Unit::kSize, queue);
-#ifdef SAMPLED_TUNE
-  if (tuned[0] > 0) plan = {tuned[0], tuned[1], tuned[2]};
-#endif
+  const SampledPlan plan = plan_sampled(p.a, p.depth / Unit::kSize, queue);
   const bool by_rows = plan.tile_entries == 0;
   const int64_t blocks = by_rows ? ceil_div(p.a.batch * p.a.rows * kWarp, kMostThreads)
                                  : count_entry_tiles(p.a, plan.tile_entries);

@@ -8,7 +8,7 @@
 #include "aten_csr/kernels/densify_tile.cuh"
 
 #ifndef TILE_BLOCKS
-#define TILE_BLOCKS 4
+#define TILE_BLOCKS (Job::kAdds || sizeof(typename Job::Element) > 4 ? 4 : 5)
 #endif
 #ifndef TILE_UNROLL
 #define TILE_UNROLL 4
@@ -20,7 +20,7 @@
 #define LOAD_X __ldg
 #endif
 #ifndef STORE_OUT
-#define STORE_OUT __stwb
+#define STORE_OUT __stcs
 #endif
 
 namespace aten_csr::kernels {
@@ -201,18 +201,6 @@ __device__ __forceinline__ void store_tile(const Job& job, Addend addend, const 
   store_singly(job, tile, cells, out, end, count);
 }
 
-// Asks L2 for the slice of an array that a tile a little further on would need if entries were spread evenly.
-// That tile then waits less for each of its dependent loads.
-__device__ __forceinline__ void prefetch_slice(const void* array, int64_t bytes, const Tiling& tiling) {
-  constexpr int kFetchBytes = 64;
-  const unsigned slice = __fdividef(bytes, tiling.tiles) * kThreads;
-  const int64_t begin = (int64_t{blockIdx.x} + tiling.lookahead) * slice / kThreads;
-  const int64_t end = smaller(begin + slice / kThreads + kFetchBytes / 2, bytes);
-  for (int64_t i = begin + threadIdx.x * kFetchBytes; i < end; i += kThreads * kFetchBytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(array) + i));
-  }
-}
-
 // A tile of whole rows mends disorder itself. A piece of a row reports it in `needs_repair`.
 template <typename Job>
 __global__ void __launch_bounds__(kThreads, resident_blocks(TILE_BLOCKS))
@@ -227,12 +215,6 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(TILE_BLOCKS))
   };
   const int shift = reinterpret_cast<uintptr_t>(tile_out()) % kLineBytes / sizeof(T);
   T* cells = reinterpret_cast<T*>(shared) + shift;
-  if (job.tiling.lookahead > 0) {
-    const int index_bytes = job.a.col.is_64_bit ? 8 : 4;
-    prefetch_slice(job.a.crow.data, job.a.rows * index_bytes, job.tiling);
-    prefetch_slice(job.a.col.data, job.a.nnz * index_bytes, job.tiling);
-    prefetch_slice(job.a.values, job.a.nnz * sizeof(T), job.tiling);
-  }
   const int packs = (shift + tile.rows * tile.width + Pack<T>::kSize - 1) / Pack<T>::kSize;
 #pragma unroll 2
   for (int i = threadIdx.x; i < packs; i += kThreads) shared[i] = uint4{};
