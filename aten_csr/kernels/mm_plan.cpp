@@ -14,7 +14,8 @@ MmLanes choose_lanes(const Product& p, bool force_spread) {
   if (force_spread || !is_real_float(p.dtype) || is_extreme(p.reduction)) return MmLanes::Spread;
   const int bytes = element_bytes(p.dtype);
   // The two fast layouts keep 32-bit offsets into `b`.
-  if (p.n == 1 && std::max(p.a.cols, p.b.row_stride * bytes) <= UINT32_MAX) return MmLanes::Single;
+  if (p.n == 1 && p.a.cols > 0 && std::max(p.a.cols, p.b.row_stride * bytes) <= UINT32_MAX)
+    return MmLanes::Single;
   const bool offsets_fit = p.a.cols * p.b.row_stride * bytes / kPackBytes <= UINT32_MAX;
   return has_packed_rows(p.b, p.n, bytes) && offsets_fit ? MmLanes::Packed : MmLanes::Spread;
 }
@@ -70,8 +71,9 @@ void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
 // The part of the path that a group takes: as much as shared memory holds, unless that leaves the device
 // idle.
 int choose_share(const Product& p, const MmPlan& plan, const Queue& queue) {
-  const int groups = kThreads >> plan.group_log2,
-            most = (element_bytes(p.dtype) > 8 ? 1024 : 2048) / groups - 1;
+  // Wide entries and partial results must still fit the 48 KiB that every device offers.
+  const int most_tile = (element_bytes(p.dtype) > 8 ? 3 : is_extreme(p.reduction) ? 6 : 8) * kThreads;
+  const int groups = kThreads >> plan.group_log2, most = most_tile / groups - 1;
   const int64_t path = p.a.nnz + plan.row_weight * p.a.rows,
                 resident_groups = 4 * queue.multiprocessors * groups;
   const int64_t work = p.a.batch * plan.slabs * path, waves = ceil_div(work, resident_groups * most);

@@ -105,6 +105,7 @@ MergeBuffers<State> merge_buffers(const Product& p, const MmPlan& plan, void* wo
 template <typename Reducer>
 void launch_close_seams(const TypedProduct<typename Reducer::Element>& p, const MmPlan& plan,
                         const MergeBuffers<typename Reducer::State>& buffers, const Queue& queue) {
+  if (cudaPeekAtLastError() != cudaSuccess) return;  // No seam was written.
   const int64_t warps = p.a.batch * plan.tiles * ceil_div(p.n, kWarp);
   launch_follower<close_seams<Reducer>>(ceil_div(warps * kWarp, kThreads), 0, queue, p, plan.tiles,
                                         ceil_log2(std::min<int64_t>(p.n, kWarp)), buffers);
