@@ -18,7 +18,7 @@ else
 endif
 
 # Without a network, what is already installed may be enough.
-require = "$(PY)" -m pip install --quiet -r requirements/$(1).txt || echo "Going on without all of requirements/$(1).txt"
+require = "$(PY)" -m pip install -qq -r requirements/$(1).txt || echo "Going on without all of requirements/$(1).txt"
 
 NATIVE := $(shell find aten_csr -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 KERNELS := $(foreach sm,$(SM),$(patsubst aten_csr/%.cu,build/sm_$(sm)/%.o,$(filter %.cu,$(NATIVE))))
