@@ -163,6 +163,16 @@ def test_the_first_compiled_product_of_a_process_keeps_its_order():
     assert finished.stdout.strip() == "[[2.0, 2.0], [1.0, 1.0]]", finished.stderr
 
 
+def test_compiled_code_writes_to_out(device):
+    m, b = explicit.matrix(device=device), torch.randn(5, 3, device=device)
+    compiled = torch.compile(lambda out: torch_csr.mm(m, b, out=out), fullgraph=True, backend="aot_eager")
+    out = torch.empty(4, 3, device=device)
+    compiled(out)
+    assert_close(out, m @ b)
+    with pytest.raises(RuntimeError, match="cannot be resized"):
+        compiled(torch.empty(0, device=device))
+
+
 def test_torch_func_inside_compiled_code(device):
     m, v, x = (each if isinstance(each, CSRMatrix) else each.detach() for each in _graph_inputs(6, 7, 3, device))
     m.prepare()
@@ -220,7 +230,8 @@ def test_exported_layers(strict, path, device):
     _step_results(model, model, x)
     program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("tokens")},), strict=strict)
     assert not program.constants
-    assert_close(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+    fixed = torch.export.export(model, (x,), strict=strict).module()
+    assert_close(*(_step_results(each, each, x)[:2] for each in (fixed, model)))
     exported, x = _reloaded(program).module(), torch.randn(50, 10, device=device)
     assert_close(exported(x), model(x))
     assert_close(*(_step_results(each, each, x)[1] for each in (exported, model)))

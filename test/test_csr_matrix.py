@@ -111,6 +111,9 @@ def test_operators(device):
     dense = m.to_dense()
     assert_close((m + x, x + m, m - x, x - m), (dense + x, dense + x, dense - x, x - dense))
     assert_close((m @ x.T, x.T @ m, torch.matmul(m, x[0])), (dense @ x.T, x.T @ dense, dense @ x[0]))
+    assert_close(torch_csr.add(x, m, alpha=torch.tensor(2.0)), x + 2 * dense)
+    with pytest.raises(TypeError, match="out must be a dense tensor"):
+        torch_csr.add(x, m, out=m.to_torch())
     with pytest.raises(TypeError, match="unsupported operand"):
         m + 1
     with pytest.raises(TypeError, match="one sparse and one dense operand"):

@@ -191,7 +191,9 @@ def test_loading_another_pattern(kind, density, assign, device):
     values, x = layer.values, torch.randn(3, 9, device=device, requires_grad=True)
     old_graph = layer(x).sum()
     old_graph.backward()
-    layer.load_state_dict(snapshot(other), assign=assign)
+    state = snapshot(other)
+    with torch.inference_mode(not assign):
+        layer.load_state_dict(state, assign=assign)
     assert assign or layer.values is values
     assert_close(layer.state_dict(), other.state_dict())
     assert_like_dense(layer, x)

@@ -12,11 +12,12 @@ from ._rule import library, with_defaults
 ops = torch.ops.aten_csr
 
 
-def _fake(name: str) -> Callable[[Callable[..., Any]], None]:
+def _fake(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     operator = getattr(ops, name).default
 
-    def register(function: Callable[..., Any]) -> None:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
         torch.library.register_fake(operator, with_defaults(operator, function), lib=library)
+        return function
 
     return register
 
@@ -105,5 +106,17 @@ def _gather(crow: Tensor, col: Tensor, size: Sequence[int], csc: bool, dense_dim
     return x.new_empty((*batch, col.shape[-1], *x.shape[row_dim + 2 :]))
 
 
-for _name in ("_to_dense_out", "_add_out", "_add_", "_addmm_out", "_check_indices"):
-    _fake(_name)(lambda *args: None)
+def _check_out(out: Tensor, result: Tensor) -> None:
+    def mismatch() -> str:
+        return f"an output cannot be resized while tracing: it has shape {tuple(out.shape)}, not {tuple(result.shape)}"
+
+    torch._check(out.dim() == result.dim(), mismatch)
+    for found, expected in zip(out.shape, result.shape):
+        torch._check(found == expected, mismatch)
+
+
+_fake("_to_dense_out")(lambda *args: _check_out(args[-1], _to_dense(*args[:-1])))
+_fake("_add_out")(lambda *args: _check_out(args[-1], _add(*args[:-1])))
+_fake("_add_")(lambda x, *args: _check_out(x, _add(x, *args)))
+_fake("_addmm_out")(lambda c, *args: _check_out(args[-1], _mm(*args[:7], "auto")))
+_fake("_check_indices")(lambda *args: None)

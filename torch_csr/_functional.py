@@ -1,6 +1,7 @@
 """The explicit operations on torch CSR and CSC tensors and on CSRMatrix."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ def to_dense(
         rows = torch.as_tensor(rows, dtype=None if len(rows) else torch.int64, device=parts.col.device)
     if out is None:
         return _to_dense(*parts, rows, dtype)
+    _require_dense("to_dense", "out", out)
     ops._to_dense_out.default(*parts, rows, dtype, out)
     return out
 
@@ -42,8 +44,10 @@ def from_dense(x: Tensor, *, index_dtype: torch.dtype = torch.int64) -> Tensor:
 def add(x: Tensor, a: Operand, *, alpha: complex = 1, out: Tensor | None = None) -> Tensor:
     """`x + alpha * a` for dense `x`, with the broadcasting and promotion of `torch.add`. `out` may be `x`."""
     _require_dense("add", "x", x)
+    alpha = _number(alpha)
     if out is None:
         return _add(x, *unpack(a), 1, alpha)
+    _require_dense("add", "out", out)
     ops._add_out.default(x, *unpack(a), 1, alpha, out)
     return out
 
@@ -83,6 +87,7 @@ def mm(a: Operand, b: Operand, /, *, reduce: str = "sum", out: Tensor | None = N
     transposed = _transposed_for(sparse, parts, dense, dense_first)
     if out is None:
         return call_mm((*parts[:5], dense, dense_first, backend), transposed)
+    _require_dense("mm", "out", out)
     ops._addmm_out.default(None, *oriented(parts[:5], dense_first, transposed), dense, dense_first, 0, 1, backend, out)
     return out
 
@@ -102,9 +107,10 @@ def addmm(
     _require_dense("addmm", "c", c)
     sparse, parts, dense, dense_first = _factors("addmm", a, b)
     transposed = _transposed_for(sparse, parts, dense, dense_first)
-    rest = (dense, dense_first, beta, alpha, backend)
+    rest = (dense, dense_first, _number(beta), _number(alpha), backend)
     if out is None:
         return call_addmm((c, *parts[:5], *rest), transposed)
+    _require_dense("addmm", "out", out)
     ops._addmm_out.default(c, *oriented(parts[:5], dense_first, transposed), *rest, out)
     return out
 
@@ -136,6 +142,11 @@ def recompress(a: Parts) -> Parts:
 def _require_dense(operation: str, name: str, operand: object) -> None:
     if not isinstance(operand, Tensor) or operand.layout != torch.strided:
         raise TypeError(f"{operation}: {name} must be a dense tensor, but got {describe(operand)}")
+
+
+def _number(factor: Any) -> Any:
+    """Dense operators take a constant tensor without dimensions for a number. The dispatcher refuses any other."""
+    return factor.item() if isinstance(factor, Tensor) and factor.dim() == 0 and not factor.requires_grad else factor
 
 
 def _matrix_parts(operation: str, a: Operand) -> Parts:

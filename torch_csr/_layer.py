@@ -66,7 +66,8 @@ class PatternLayer(nn.Module):
             # An error that is only collected would let the loading go on into the submodules.
             place = f" {prefix.rstrip('.')!r}" if prefix else ""
             raise RuntimeError(f"the checkpoint does not fit {type(self).__name__}{place}: {error}") from None
-        self._make_room(state)
+        with torch.inference_mode(False):
+            self._make_room(state)
         # The buffers now hold the checkpoint's pattern, so copying it in leaves the cached transpose valid.
         counted = tuple(each for each in (self.crow_indices, self.col_indices) if not each.is_inference())
         with torch.autograd._unsafe_preserve_version_counter(counted):

@@ -39,6 +39,9 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bia
         tensors: Any = (x, values, base, bias)
         if torch.is_autocast_enabled(x.device.type):
             tensors = [lowered(tensor, x.device.type) for tensor in tensors]
+        if is_exporting():  # An exported program would lose the backward of a Function.
+            x, values, base, bias = tensors
+            return F.linear(x, _dense_weight(values, base, crow, col, pattern.size), bias)
         return _Densified.apply(*tensors, crow, col, pattern.size)
 
     addend = bias if base is None else F.linear(x, base, bias)
