@@ -147,9 +147,9 @@ class CSRMatrix:
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Without this, Python would turn `x += m` into `x = x + m`, and Dynamo could trace no operator."""
-        if func not in _TENSOR_OPERATORS or kwargs or len(args) != 2:
+        if func.__name__ not in _TENSOR_OPERATORS or kwargs or len(args) != 2:
             return NotImplemented
-        return _TENSOR_OPERATORS[func](*args)
+        return _TENSOR_OPERATORS[func.__name__](*args)
 
     def __getitem__(self, rows: Tensor | slice | int | Sequence[int]) -> "CSRMatrix":
         """The chosen rows of each matrix: by numbers, a slice or a mask. One number gives a matrix of one row."""
@@ -296,14 +296,15 @@ def _sum_in_place(left: Any, right: Any, sign: int) -> Any:
 
 
 # Eager mode passes the methods. Dynamo also passes the reflected ones and, while exporting, Python's operators.
-_TENSOR_OPERATORS: dict[Callable[..., Any], Callable[[Any, Any], Any]] = {
-    **dict.fromkeys([Tensor.add, torch.add, operator.add], lambda a, b: _sum(a, b, 1)),
-    **dict.fromkeys([Tensor.sub, torch.sub, operator.sub], lambda a, b: _sum(a, b, -1)),
-    **dict.fromkeys([Tensor.add_, operator.iadd], lambda a, b: _sum_in_place(a, b, 1)),
-    **dict.fromkeys([Tensor.sub_, operator.isub], lambda a, b: _sum_in_place(a, b, -1)),
-    **dict.fromkeys([Tensor.matmul, torch.matmul, operator.matmul], _functional.mm),
-    Tensor.__rsub__: lambda x, m: _sum(m, x, -1),
-    Tensor.__rmatmul__: lambda x, m: _functional.mm(m, x),
+# They go by name, since Dynamo does not always find a wrapped function equal to itself.
+_TENSOR_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": lambda a, b: _sum(a, b, 1),
+    "sub": lambda a, b: _sum(a, b, -1),
+    **dict.fromkeys(["add_", "iadd"], lambda a, b: _sum_in_place(a, b, 1)),
+    **dict.fromkeys(["sub_", "isub"], lambda a, b: _sum_in_place(a, b, -1)),
+    "matmul": _functional.mm,
+    "__rsub__": lambda x, m: _sum(m, x, -1),
+    "__rmatmul__": lambda x, m: _functional.mm(m, x),
 }
 
 
