@@ -6,23 +6,6 @@
 
 namespace aten_csr::kernels {
 
-template <typename T>
-__device__ __forceinline__ T load_uncached(const T* from) {
-  Bits<sizeof(T)> bits;
-  if constexpr (sizeof(T) == 2)
-    asm volatile("ld.global.nc.L1::no_allocate.b16 %0, [%1];" : "=h"(bits) : "l"(from));
-  else if constexpr (sizeof(T) == 4)
-    asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];" : "=r"(bits) : "l"(from));
-  else if constexpr (sizeof(T) == 8)
-    asm volatile("ld.global.nc.L1::no_allocate.b64 %0, [%1];" : "=l"(bits) : "l"(from));
-  else
-    return load_streaming(from);
-  return bit_cast<T>(bits);
-}
-#ifndef LOAD_ENTRY
-#define LOAD_ENTRY load_streaming
-#endif
-
 // A thread's part of one output row: `count` columns, `step` apart, from `first`.
 template <typename Reducer_, int kColumns_, bool kAdjacent>
 struct Columns {
@@ -86,9 +69,6 @@ struct SingleLanes : Columns<Summing<T>, 1, true> {
   using Entry = Acc<T>;
 
   const char* b;
-#ifdef NEAR
-  uint32_t near = 0;
-#endif
 
   __device__ SingleLanes(const Product& p, int64_t matrix, int64_t, int)
       : Base(p, matrix, 0, 0), b(reinterpret_cast<const char*>(p.b.at<T>(matrix, 0))) {}
@@ -96,10 +76,6 @@ struct SingleLanes : Columns<Summing<T>, 1, true> {
   __device__ Entry stage(const Product& p, int64_t col, T value) const {
     const uint64_t offset =
         uint64_t{static_cast<uint32_t>(col)} * static_cast<uint32_t>(p.b.row_stride * sizeof(T));
-#ifdef NEAR
-    if (static_cast<uint32_t>(col) - near >= 2 * NEAR / sizeof(T))
-      return widen(value) * widen(load_uncached(reinterpret_cast<const T*>(b + offset)));
-#endif
     return widen(value) * widen(load_cached(reinterpret_cast<const T*>(b + offset)));
   }
 };
@@ -204,10 +180,10 @@ __device__ __forceinline__ void stage_entries(const Product& p, const Lanes& lan
     std::decay_t<decltype(*own_cols)> cols[kBatch];
     T values[kBatch];
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) cols[u] = u * stride < left ? LOAD_ENTRY(own_cols + u * stride) : 0;
+    for (int u = 0; u < kBatch; ++u) cols[u] = u * stride < left ? load_streaming(own_cols + u * stride) : 0;
 #pragma unroll
     for (int u = 0; u < kBatch; ++u)
-      values[u] = u * stride < left ? LOAD_ENTRY(own_values + u * stride) : T{};
+      values[u] = u * stride < left ? load_streaming(own_values + u * stride) : T{};
     // One verdict for the batch, so that no fetch from `b` is scheduled between the loads above.
     bool inside = true;
 #pragma unroll

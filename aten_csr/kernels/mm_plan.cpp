@@ -4,9 +4,6 @@
 
 #include "aten_csr/kernels/mm.h"
 
-#ifndef VECTOR_WEIGHT
-#define VECTOR_WEIGHT 2
-#endif
 namespace aten_csr::kernels {
 namespace {
 
@@ -39,14 +36,15 @@ MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
 // Wide slabs read the entries fewer times; narrow ones keep more rows of `b` in L2.
 int choose_group_log2(const Product& p, const MmPlan& plan, const Queue& queue) {
   const int64_t across = threads_across(p, plan.lanes);
+  const bool is_long_rowed = p.a.nnz >= 16 * p.a.rows;
+  // A narrow slab leaves a team several groups for a row that is longer than the rest.
+  if (plan.kernel == MmKernel::Rows && !is_long_rowed && p.a.rows >= kThreads)
+    return std::min(ceil_log2(across), 3);
   if (across <= 16) return ceil_log2(across);
   const auto slab_bytes = [&](int log2) { return p.a.cols * kPackBytes << log2; };
-  const bool is_long_rowed = p.a.nnz >= 16 * p.a.rows;
   int log2 = 5;
   if (plan.kernel == MmKernel::Merge && slab_bytes(5) > queue.l2_bytes / 4) log2 = 4;
   if (plan.lanes == MmLanes::Packed && slab_bytes(4) > (is_long_rowed ? 8 : 2) * queue.l2_bytes) log2 = 3;
-  // A narrow slab leaves a team several groups for a row that is longer than the rest.
-  if (plan.kernel == MmKernel::Rows && !is_long_rowed && p.a.rows >= kThreads) log2 = 3;
   // Halve a slab that would leave many threads without a column.
   while (log2 > 3 && round_up(across, 1 << log2) * 3 > round_up(across, 8) * 4) --log2;
   return log2;
@@ -58,7 +56,7 @@ void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
   const int64_t team_entries = plan.lanes == MmLanes::Single ? kVectorEntries : 2 * kStepEntries;
   // Add groups to a team while the device has idle threads, or the mean row has work for them.
   plan.team_log2 = plan.group_log2;
-  while ((1 << plan.team_log2) < kWarp && ((teams << (plan.team_log2 + 1)) <= device_threads ||
+  while ((1 << plan.team_log2) < kWarp && ((teams << (plan.team_log2 + 1)) * 2 <= device_threads * 3 ||
                                            (team_entries << (plan.team_log2 - plan.group_log2)) < mean_row)) {
     ++plan.team_log2;
   }
@@ -88,7 +86,7 @@ int choose_share(const Product& p, const MmPlan& plan, const Queue& queue) {
 }
 
 void plan_merge(const Product& p, const Queue& queue, MmPlan& plan) {
-  plan.row_weight = plan.lanes == MmLanes::Single ? VECTOR_WEIGHT : kStepEntries;
+  plan.row_weight = plan.lanes == MmLanes::Single ? 2 : kStepEntries;
   const int64_t path = p.a.nnz + plan.row_weight * p.a.rows;
   if (plan.lanes == MmLanes::Single) {
     const int64_t warps = int64_t{queue.multiprocessors} * (vector_warps(element_bytes(p.dtype)) - 1);

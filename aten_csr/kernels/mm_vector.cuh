@@ -5,10 +5,6 @@
 #include "aten_csr/kernels/mm_lanes.cuh"
 #include "aten_csr/kernels/mm_tiles.cuh"
 
-#ifndef FEW_ROWS
-#define FEW_ROWS 2
-#endif
-
 namespace aten_csr::kernels {
 
 // A warp takes a chunk of its tile at a time: up to this many entries and rows.
@@ -161,9 +157,11 @@ struct VectorWalk {
   }
 
   __device__ __forceinline__ void run(ChunkSums<A>& chunk) {
-    constexpr int kFewRows = FEW_ROWS;
+    constexpr int kFewRows = 2;
     while (row < tile.rows || entry < tile.entries) {
-      const int count = smaller(tile.entries - entry, kChunkLength);
+      // Chunks after the first start on a cache line.
+      const int misalignment = (tile.begin.entry + entry) & (kWarp - 1);
+      const int count = smaller(tile.entries - entry, kChunkLength - misalignment);
       const int64_t loaded_end = load_end(row + lane_id());
       A products[kVectorEntries] = {};
       stage_entries<kVectorEntries>(p, lanes, tile.begin.entry + entry, count, lane_id(), kWarp, valid,
@@ -200,9 +198,6 @@ __global__ void __launch_bounds__(vector_warps(sizeof(T)) * kWarp)
   if (!tile.valid) return assert_indices(false);
 
   VectorWalk<T> walk{p, {p, matrix, 0, 0}, tile, buffers.heads + flat};
-#ifdef NEAR
-  const_cast<SingleLanes<T>&>(walk.lanes).near = tile.begin.row * p.a.cols / p.a.rows - NEAR / sizeof(T);
-#endif
   walk.run(chunks[warp_id()]);
   const Acc<T> tail = warp_sum(walk.carry);
   if (lane_id() > 0) return;

@@ -7,22 +7,6 @@
 #include "aten_csr/kernels/balance.cuh"
 #include "aten_csr/kernels/densify_tile.cuh"
 
-#ifndef TILE_BLOCKS
-#define TILE_BLOCKS (Job::kAdds || sizeof(typename Job::Element) > 4 ? 4 : 5)
-#endif
-#ifndef TILE_UNROLL
-#define TILE_UNROLL 4
-#endif
-#ifndef STORE_UNROLL
-#define STORE_UNROLL 4
-#endif
-#ifndef LOAD_X
-#define LOAD_X __ldg
-#endif
-#ifndef STORE_OUT
-#define STORE_OUT __stcs
-#endif
-
 namespace aten_csr::kernels {
 
 // The tile's entries, numbered from 0 across its rows.
@@ -90,7 +74,7 @@ __device__ __forceinline__ int list_piece_of_row(const Densify& job, const Tile&
 template <typename T, typename Index>
 __device__ __forceinline__ bool scatter_entries(const Csr& a, const Tile& tile, const TileEntries& list,
                                                 int count, const Index* all_cols, T* cells, bool& valid) {
-  constexpr int kUnroll = TILE_UNROLL;
+  constexpr int kUnroll = 4;
   for (int base = threadIdx.x; base - static_cast<int>(threadIdx.x) < count; base += kUnroll * kThreads) {
     Index cols[kUnroll];
     T values[kUnroll];
@@ -166,7 +150,7 @@ __device__ __forceinline__ void store_packs(const Job& job, const T* cells, T* o
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const int i = base + u * kStep;
-      if (Job::kAdds && i < end) dense[u] = LOAD_X(reinterpret_cast<const uint4*>(addend_at(i)));
+      if (Job::kAdds && i < end) dense[u] = __ldg(reinterpret_cast<const uint4*>(addend_at(i)));
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
@@ -178,7 +162,7 @@ __device__ __forceinline__ void store_packs(const Job& job, const T* cells, T* o
 #pragma unroll
         for (int k = 0; k < kSize; ++k) pack.items[k] = job.combine(addends.items[k], widen(pack.items[k]));
       }
-      STORE_OUT(reinterpret_cast<uint4*>(out + i), bit_cast<uint4>(pack));
+      __stcs(reinterpret_cast<uint4*>(out + i), bit_cast<uint4>(pack));
     }
   }
 }
@@ -193,7 +177,7 @@ __device__ __forceinline__ void store_tile(const Job& job, Addend addend, const 
   const int end = begin + (count - begin) / kSize * kSize;
   if (!Job::kAdds || addend == Addend::Flat) {
     const T* x = static_cast<const T*>(job.x.data) + (out - static_cast<T*>(job.out.data));
-    store_packs<STORE_UNROLL>(job, cells, out, shift, begin, end, [&](int i) { return x + i; });
+    store_packs<4>(job, cells, out, shift, begin, end, [&](int i) { return x + i; });
   } else if (addend == Addend::PackedRows) {
     store_packs<1>(job, cells, out, shift, begin, end, [&](int i) { return addend_at<T>(job, tile, i); });
   }
@@ -201,9 +185,13 @@ __device__ __forceinline__ void store_tile(const Job& job, Addend addend, const 
   store_singly(job, tile, cells, out, end, count);
 }
 
+// More blocks than this would spill registers, which costs more than their extra loads in flight gain.
+template <typename Job>
+constexpr int kTileBlocks = Job::kAdds || sizeof(typename Job::Element) > 4 ? 4 : 5;
+
 // A tile of whole rows mends disorder itself. A piece of a row reports it in `needs_repair`.
 template <typename Job>
-__global__ void __launch_bounds__(kThreads, resident_blocks(TILE_BLOCKS))
+__global__ void __launch_bounds__(kThreads, resident_blocks(kTileBlocks<Job>))
     write_tiles(const __grid_constant__ Job job, Addend addend, uint8_t* needs_repair) {
   using T = typename Job::Element;
   extern __shared__ uint4 shared[];
