@@ -118,7 +118,7 @@ SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
     return {narrow_log2, 1 << narrow_log2, 0};
   }
   if (entries >= 2 * device_threads) {
-    const int rounds = entries >= 512 * device_threads ? 8 : entries >= 32 * device_threads ? 4 : 1;
+    const int rounds = entries >= 512 * device_threads ? 16 : entries >= 32 * device_threads ? 4 : 1;
     return {narrow_log2, 1 << narrow_log2, rounds * kThreads};
   }
   int group_log2 = narrow_log2;
