@@ -133,6 +133,12 @@ def test_a_torch_leaf_gets_a_gradient_on_its_own_pattern(layout, order, batch, d
         assert_close(grad.values().cpu(), _reference_gradient(a, reference))
 
 
+def test_gradcheck_takes_a_torch_leaf(device):
+    a = random_sparse(4, 5, dtype=torch.float64, device=device).requires_grad_()
+    b = torch.randn(4, 3, dtype=torch.float64, device=device, requires_grad=True)
+    assert gradcheck(lambda a, b: torch_csr.mm(torch_csr.transpose(a), b), (a, b), masked=True)
+
+
 @both_layouts
 def test_dense_dimensions(layout, device):
     a = random_sparse(4, 5, batch=(2,), dense=(3,), layout=layout, order="duplicates", device=device).requires_grad_()

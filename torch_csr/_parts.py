@@ -131,10 +131,13 @@ class _Values(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, parts: Parts) -> Tensor:
         # Not save_for_backward: this node may serve more than one backward pass.
         ctx.indices, ctx.form = (parts.crow.detach(), parts.col.detach()), parts[3:]
+        ctx.set_materialize_grads(False)
         return parts.values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        if grad is None:
+            return None, None
         crow, col = ctx.indices
         return to_torch(Parts(crow, col, grad, *ctx.form)), None
 
@@ -146,10 +149,13 @@ class _Assemble(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, parts: Parts) -> Tensor:
         ctx.save_for_backward(parts.crow, parts.col)
         ctx.form = parts[3:]
+        ctx.set_materialize_grads(False)
         return _assemble(parts.holding(values.detach()))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        if grad is None:
+            return None, None
         crow, col = ctx.saved_tensors
         size, csc, dense_dim = ctx.form
         if grad.layout == torch.strided:
