@@ -1,4 +1,4 @@
-"""Products with enough entries that every tile has its largest size, which small matrices never reach."""
+"""Operands so large that every tile has its largest size, which small matrices never reach."""
 
 import pytest
 import torch
@@ -48,6 +48,30 @@ def test_sums(n, dtype, index_dtype):
 def test_extremes(n, dtype):
     a, b = mixed_rows(5000, dtype), whole_numbers((5000, n), dtype, "cuda")
     assert_equal(torch_csr.mm(a, b, reduce="amax"), expected_product(a, b, "amax"))
+
+
+@pytest.mark.parametrize("rows", [1000, 4000])
+@pytest.mark.parametrize("skew", [0, 3], ids=["even", "skewed"])
+def test_fairly_dense_matrices(rows, skew):
+    chance = torch.linspace(1, 0, rows, device="cuda")[:, None] ** skew * (0.9 if skew else 0.3)
+    mask = torch.rand(rows, 3000, device="cuda") < chance
+    dense = whole_numbers(mask.shape, torch.float64, "cuda") * mask
+    a = torch_csr.from_dense(dense.float())
+    for n in (1, 16, 100):
+        b, x = whole_numbers((3000, n), device="cuda"), whole_numbers((rows, n), device="cuda")
+        assert_equal(torch_csr.mm(a, b), (dense @ b.double()).float(), f"N={n}")
+        assert_equal(torch_csr.sampled_mm(a, x, b.T).values(), (x.double() @ b.double().T)[mask].float(), f"N={n}")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("cols", [1, 3, 8, 32])
+def test_tiles_of_many_narrow_rows(cols, dtype):
+    x = whole_numbers((300_001, cols), dtype, "cuda")
+    for density in (0.2, 1):
+        dense = torch.where(torch.rand(x.shape, device="cuda") < density, x, 0)
+        a = torch_csr.from_dense(dense)
+        assert_equal(torch_csr.to_dense(a), dense)
+        assert_equal(torch_csr.add(x, a), x + dense)
 
 
 def test_a_matrix_without_columns_gives_zeros():

@@ -35,6 +35,12 @@ void to_dense(const Densify& job, const Tiling& tiling, void* workspace, const Q
 void add(const Densify& job, const Tiling& tiling, void* workspace, const Queue& queue);
 
 constexpr int kLineBytes = 128;
+constexpr int kMostTileRows = 4 * kThreads;  // If they are adjacent; else one for each thread.
+
+// Whether each output row's entries follow those of the row before.
+ATEN_CSR_HOST_DEVICE bool has_adjacent_rows(const Densify& job) {
+  return job.a.batch == 1 && job.rows.data == nullptr;
+}
 
 ATEN_CSR_HOST_DEVICE bool is_flat(const Strided& view, const Densify& job) {
   return (job.a.cols == 1 || view.col_stride == 1) && (job.out_rows == 1 || view.row_stride == job.a.cols) &&

@@ -16,7 +16,8 @@ Tiling plan_tiles(const Densify& job, const Queue& queue) {
   const int64_t capacity = (kTileBytes - (starts_on_lines ? 0 : kLineBytes)) / bytes;
   if (tiling.width <= capacity) {
     const int64_t rows_to_fill_device = ceil_div(tiling.rows, 2 * queue.multiprocessors);
-    tiling.tile_rows = std::min({capacity / tiling.width, rows_to_fill_device, int64_t{kThreads}});
+    const int64_t most_rows = has_adjacent_rows(job) ? kMostTileRows : kThreads;
+    tiling.tile_rows = std::min({capacity / tiling.width, rows_to_fill_device, most_rows});
     tiling.tile_width = tiling.width;
   } else {
     tiling.tile_width =

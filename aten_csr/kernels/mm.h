@@ -59,6 +59,7 @@ struct MmPlan {
   // Rows: a team is one or more groups. A row longer than `long_row` is left to the whole block.
   int team_log2, threads;
   int64_t long_row;
+  int64_t row_step;  // Between neighbouring teams, modulo the rows.
 };
 
 struct MmChoice {

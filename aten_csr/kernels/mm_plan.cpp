@@ -1,6 +1,7 @@
 // The tuning rules of the product. They look at sizes and alignment alone, never at the indices.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "aten_csr/kernels/mm.h"
 
@@ -30,7 +31,7 @@ MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
   if (is_little && std::min(a.nnz, a.cols) <= 4096 && mean_row <= 256) return MmKernel::Rows;
   const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : 32;
   const bool fills_device = a.batch * a.rows * ceil_div(across, kWarp) >= 8 * queue.multiprocessors;
-  return a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
+  return mean_row >= 16 && a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
 }
 
 // Wide slabs read the entries fewer times; narrow ones keep more rows of `b` in L2.
@@ -41,6 +42,9 @@ int choose_group_log2(const Product& p, const MmPlan& plan, const Queue& queue) 
   if (plan.kernel == MmKernel::Rows && !is_long_rowed && p.a.rows >= kThreads)
     return std::min(ceil_log2(across), 3);
   if (across <= 16) return ceil_log2(across);
+  // Slabs that split a cache line of the output write it at different times, which short rows cannot hide.
+  const bool splits_lines = p.n * element_bytes(p.dtype) % 128 != 0;
+  if (splits_lines && (across <= kWarp || !is_long_rowed)) return 5;
   const auto slab_bytes = [&](int log2) { return p.a.cols * kPackBytes << log2; };
   int log2 = 5;
   if (plan.kernel == MmKernel::Merge && slab_bytes(5) > queue.l2_bytes / 4) log2 = 4;
@@ -63,7 +67,11 @@ void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
   const bool reuses_b =
       mean_row >= 64 && plan.group_log2 >= 3 && (teams << plan.team_log2) * 4 >= device_threads * 3;
   plan.threads = reuses_b ? kMostRowsThreads : kThreads;
-  plan.long_row = std::max<int64_t>(4 * mean_row, 8 * kStepEntries << (plan.team_log2 - plan.group_log2));
+  plan.long_row =
+      std::max<int64_t>(mean_row * 3 / 2 + 16, 8 * kStepEntries << (plan.team_log2 - plan.group_log2));
+  // Long rows tend to stand together. A step of the golden ratio deals them out evenly over the blocks.
+  plan.row_step = mean_row >= 16 && p.a.rows <= INT32_MAX ? std::max<int64_t>(p.a.rows * 0.618, 1) : 1;
+  while (std::gcd(plan.row_step, p.a.rows) != 1) ++plan.row_step;
 }
 
 // The part of the path that a group takes: as much as shared memory holds, unless that leaves the device

@@ -18,19 +18,19 @@ struct RowTask {
 
 __device__ __forceinline__ RowTask row_task(const Product& p, const MmPlan& plan, int64_t team) {
   const int64_t sweep = team / p.a.rows, matrix = sweep < plan.slabs ? 0 : sweep / plan.slabs;
-  return {matrix, sweep - matrix * plan.slabs, team - sweep * p.a.rows};
+  const int64_t turn = team - sweep * p.a.rows;
+  return {matrix, sweep - matrix * plan.slabs, plan.row_step == 1 ? turn : turn * plan.row_step % p.a.rows};
 }
 
-// A team's sum over the chunks of `span` that start `stride` apart. The whole warp calls it.
+// A team's sum over `span`. The whole warp calls it.
 template <typename Lanes>
-__device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes, Span span, int stride,
-                                           int team_log2, int group_log2, typename Lanes::Entry* warp_slots,
-                                           bool& valid) {
+__device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes, Span span, int team_log2,
+                                           int group_log2, typename Lanes::Entry* warp_slots, bool& valid) {
   using Entry = typename Lanes::Entry;
   const int team = 1 << team_log2, member = lane_id() & (team - 1), chunk = kChunkEntries<Lanes> * team;
   Entry* slots = warp_slots + (lane_id() >> team_log2) * (chunk + 1);
   auto partial = Lanes::Partial::identity();
-  for (int64_t first = span.begin; __any_sync(kAllLanes, first < span.end); first += stride) {
+  for (int64_t first = span.begin; __any_sync(kAllLanes, first < span.end); first += chunk) {
     const int count = larger<int64_t>(0, smaller<int64_t>(span.end - first, chunk));
     stage_entries<kChunkEntries<Lanes>>(p, lanes, first, count, member, team, valid,
                                         [&](int u, const Entry& entry) {
@@ -73,9 +73,8 @@ __global__ void __launch_bounds__(kMostRowsThreads)
     const Span span = exists ? row_span(p.a, task.matrix, task.row, valid) : Span{0, 0};
     is_long = span.size() > plan.long_row;
     const Lanes lanes(p, exists ? task.matrix : 0, task.slab, group_log2);
-    const Partial sum =
-        sum_chunks(p, lanes, is_long ? Span{0, 0} : span, kChunkEntries<Lanes> << plan.team_log2,
-                   plan.team_log2, group_log2, slots_of(warp_id()), valid);
+    const Partial sum = sum_chunks(p, lanes, is_long ? Span{0, 0} : span, plan.team_log2, group_log2,
+                                   slots_of(warp_id()), valid);
     if (exists && !is_long && member < group) lanes.write(p, task.row, sum);
   }
 
@@ -88,9 +87,10 @@ __global__ void __launch_bounds__(kMostRowsThreads)
         const RowTask task = row_task(p, plan, leader >> plan.team_log2);
         const Lanes lanes(p, task.matrix, task.slab, group_log2);
         Span span = row_span(p.a, task.matrix, task.row, valid);
-        span.begin += warp_id() * kChunkEntries<Lanes> * kWarp;
-        Partial sum = sum_chunks(p, lanes, span, kChunkEntries<Lanes> * blockDim.x, ceil_log2(kWarp),
-                                 group_log2, slots_of(warp_id()), valid);
+        const int64_t part = round_up(ceil_div(span.size(), warps), kStepEntries);
+        span.begin = smaller(span.begin + warp_id() * part, span.end);
+        span.end = smaller(span.begin + part, span.end);
+        Partial sum = sum_chunks(p, lanes, span, ceil_log2(kWarp), group_log2, slots_of(warp_id()), valid);
         if (lane_id() < group) reinterpret_cast<Partial*>(slots_of(warp_id()))[lane_id()] = sum;
         __syncthreads();
         if (threadIdx.x < group) {

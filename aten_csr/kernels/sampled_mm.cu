@@ -12,9 +12,8 @@ constexpr int kMostThreads = 1024;
 // A group of threads splits the depth, and takes `group_entries` entries in each round.
 struct SampledPlan {
   int group_log2, group_entries;
-  // Entries for each block, or 0 to give each warp a row. The rows of a block then sweep the columns side by
-  // side, so in a fairly dense matrix they find the rows of `y` in L1.
-  int tile_entries;
+  int tile_entries;  // For each block, or 0 to follow the rows.
+  int row_parts;     // The warps that share a row.
 };
 
 template <typename T>
@@ -75,22 +74,42 @@ __device__ __forceinline__ Acc<T> dot_products(const SampledProduct& p, const Sa
   return result;
 }
 
+// A warp's entries when it follows the rows. A block then sweeps the columns of its rows side by side, so in
+// a fairly dense matrix they find the rows of `y` in L1. Where the rows' starts stray further from an even
+// split than chance would take them, the even split stands in, which bounds a warp's work.
+__device__ __forceinline__ EntryTile follow_rows(const Csr& a, int64_t matrix, int64_t row, int part,
+                                                 int parts) {
+  const IndexArray crow = a.crow_of(matrix);
+  const int64_t slack = sqrtf(a.nnz);
+  const auto start_of = [&](int64_t r) {
+    if (r == 0 || r == a.rows) return r == 0 ? 0 : a.nnz;
+    const int64_t even = static_cast<double>(a.nnz) / a.rows * r;
+    return larger(larger<int64_t>(even - slack, 0), smaller(crow[r], smaller(even + slack, a.nnz)));
+  };
+  const int64_t begin = start_of(row), size = start_of(row + 1) - begin;
+  const Span entries{begin + size * part / parts, begin + size * (part + 1) / parts};
+  if (crow[row] <= entries.begin && entries.end <= crow[row + 1])
+    return {matrix, entries, {row, row}, crow + 1};
+  const auto row_of = [&](int64_t entry) { return smaller(find_cut(a, matrix, 0, entry).row, a.rows - 1); };
+  return {matrix, entries, {row_of(entries.begin), row_of(entries.end - 1)}, crow + 1};
+}
+
 template <typename T, typename Unit>
 __global__ void __launch_bounds__(kMostThreads)
     sampled_kernel(const SampledProduct p, const SampledPlan plan, Acc<T> alpha, Acc<T> beta, bool scales) {
   const int member = threadIdx.x & ((1 << plan.group_log2) - 1);
   const int warp_entries = (kWarp >> plan.group_log2) * plan.group_entries;
   bool valid = true;
-  EntryTile tile;
+  EntryTile tile{};
   int stride = warp_entries;
   if (plan.tile_entries > 0) {
     tile = find_entry_tile(p.a, plan.tile_entries);
     tile.entries.begin += warp_id() * warp_entries;
     stride *= kThreads / kWarp;
   } else {
-    const int64_t warp = grid_thread() / kWarp, matrix = warp / p.a.rows, row = warp % p.a.rows;
-    if (matrix >= p.a.batch) return;
-    tile = {matrix, row_span(p.a, matrix, row, valid), {row, row}, {}};
+    const int64_t warp = grid_thread() / kWarp, sweep = warp / p.a.rows, matrix = sweep / plan.row_parts;
+    if (matrix < p.a.batch)
+      tile = follow_rows(p.a, matrix, warp % p.a.rows, sweep % plan.row_parts, plan.row_parts);
   }
   for (int64_t base = tile.entries.begin; base < tile.entries.end; base += stride) {
     // Each entry is located by one member, which also writes its result. Spare members repeat the last entry.
@@ -107,15 +126,18 @@ __global__ void __launch_bounds__(kMostThreads)
     static_cast<T*>(p.out)[tile.matrix * p.a.nnz + entry] = narrow<T>(result);
   }
   assert_indices(valid);
-  if (plan.tile_entries > 0) assert_rows(p.a);
+  assert_rows(p.a);
 }
 
 SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
   const int64_t entries = a.batch * a.nnz, mean_row = a.nnz / a.rows;
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMostThreads;
   const int narrow_log2 = units <= 4 ? 2 : 3;
-  if (mean_row >= 64 && a.cols <= 32 * mean_row && a.batch * a.rows * kWarp * 4 >= 3 * device_threads) {
-    return {narrow_log2, 1 << narrow_log2, 0};
+  if (mean_row >= 128 && a.cols <= 64 * mean_row && a.rows >= kWarp && entries >= 4 * device_threads) {
+    const int64_t wanted = device_threads / (a.batch * a.rows * kWarp);
+    const int parts = std::clamp<int64_t>(wanted, 1, mean_row / 128);
+    if (a.batch * a.rows * kWarp * parts * 4 >= 3 * device_threads)
+      return {narrow_log2, 1 << narrow_log2, 0, parts};
   }
   if (entries >= 2 * device_threads) {
     const int rounds = entries >= 512 * device_threads ? 16 : entries >= 32 * device_threads ? 4 : 1;
@@ -133,7 +155,7 @@ template <typename T, typename Unit>
 void launch(const SampledProduct& p, const Queue& queue) {
   const SampledPlan plan = plan_sampled(p.a, p.depth / Unit::kSize, queue);
   const bool by_rows = plan.tile_entries == 0;
-  const int64_t blocks = by_rows ? ceil_div(p.a.batch * p.a.rows * kWarp, kMostThreads)
+  const int64_t blocks = by_rows ? ceil_div(p.a.batch * p.a.rows * plan.row_parts * kWarp, kMostThreads)
                                  : count_entry_tiles(p.a, plan.tile_entries);
   sampled_kernel<T, Unit><<<grid_size(blocks), by_rows ? kMostThreads : kThreads, 0, queue.stream>>>(
       p, plan, number_as<Acc<T>>(p.alpha), number_as<Acc<T>>(p.beta), !p.alpha.is_one());

@@ -11,17 +11,36 @@ namespace aten_csr::kernels {
 
 // The tile's entries, numbered from 0 across its rows.
 struct TileEntries {
-  int starts[kThreads + 1];
-  int64_t first_col_index[kThreads];  // Each row's, in the `col` array of the whole batch.
-  uint8_t matrix[kThreads];           // Counted from `first_matrix`.
+  uint16_t starts[kMostTileRows + 1];
+  // Each row's first index into the `col` array of the whole batch, and its matrix counted from
+  // `first_matrix`. If the rows follow each other in memory, the first row's stand for all.
+  int64_t first_col_index[kThreads];
+  uint8_t matrix[kThreads];
   int64_t first_matrix;
 };
 
 // In place of a count of entries: there are too many to be sorted and distinct.
 constexpr int kUntidy = -1;
 
-__device__ __forceinline__ int list_whole_rows(const Densify& job, const Tile& tile, TileEntries& list,
-                                               bool& valid) {
+__device__ __forceinline__ int list_adjacent_rows(const Csr& a, const Tile& tile, TileEntries& list,
+                                                  bool& valid) {
+  const int64_t first = a.crow[tile.first_row];
+  bool too_long = false;
+#pragma unroll 2
+  for (int r = threadIdx.x; r < tile.rows; r += kThreads) {
+    const Span span = row_span(a, 0, tile.first_row + r, valid);
+    too_long |= span.size() > tile.width;
+    list.starts[r + 1] = span.end - first;
+  }
+  if (threadIdx.x == 0) {
+    list.starts[0] = list.matrix[0] = list.first_matrix = 0;
+    list.first_col_index[0] = first;
+  }
+  return __syncthreads_or(too_long || !valid) ? kUntidy : list.starts[tile.rows];
+}
+
+__device__ __forceinline__ int list_scattered_rows(const Densify& job, const Tile& tile, TileEntries& list,
+                                                   bool& valid) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   int64_t length = 0;
@@ -72,9 +91,10 @@ __device__ __forceinline__ int list_piece_of_row(const Densify& job, const Tile&
 
 // Returns false as soon as the columns of a row fail to rise. Columns fit 31 bits, which spares registers.
 template <typename T, typename Index>
-__device__ __forceinline__ bool scatter_entries(const Csr& a, const Tile& tile, const TileEntries& list,
+__device__ __forceinline__ bool scatter_entries(const Densify& job, const Tile& tile, const TileEntries& list,
                                                 int count, const Index* all_cols, T* cells, bool& valid) {
   constexpr int kUnroll = 4;
+  const Csr& a = job.a;
   for (int base = threadIdx.x; base - static_cast<int>(threadIdx.x) < count; base += kUnroll * kThreads) {
     Index cols[kUnroll];
     T values[kUnroll];
@@ -85,11 +105,12 @@ __device__ __forceinline__ bool scatter_entries(const Csr& a, const Tile& tile, 
       if (i >= count) continue;
       const int r = first_past(0, tile.rows - 1, [&](int row) { return list.starts[row + 1] > i; });
       const int within_row = i - list.starts[r];
-      int64_t index = list.first_col_index[r] + within_row;
+      const int listed = has_adjacent_rows(job) ? 0 : r;
+      int64_t index = list.first_col_index[listed] + (i - list.starts[listed]);
       cols[u] = load_cached(all_cols + index);
       previous[u] = within_row > 0 ? load_cached(reinterpret_cast<const int*>(all_cols + index - 1)) : -1;
       if (a.values_stride != a.col_stride) {
-        index += (list.first_matrix + list.matrix[r]) * (a.values_stride - a.col_stride);
+        index += (list.first_matrix + list.matrix[listed]) * (a.values_stride - a.col_stride);
       }
       values[u] = load_cached(static_cast<const T*>(a.values) + index);
       places[u] = r * tile.width;
@@ -209,12 +230,12 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kTileBlocks<Job>))
 
   bool valid = true;
   const bool is_piece = job.tiling.pieces > 1;
-  const int count =
-      is_piece ? list_piece_of_row(job, tile, list, valid) : list_whole_rows(job, tile, list, valid);
+  const int count = is_piece                 ? list_piece_of_row(job, tile, list, valid)
+                    : has_adjacent_rows(job) ? list_adjacent_rows(job.a, tile, list, valid)
+                                             : list_scattered_rows(job, tile, list, valid);
   bool tidy = count != kUntidy;
   if (tidy) {
-    job.a.col.visit(
-        [&](auto* cols) { tidy = scatter_entries(job.a, tile, list, count, cols, cells, valid); });
+    job.a.col.visit([&](auto* cols) { tidy = scatter_entries(job, tile, list, count, cols, cells, valid); });
   }
   if (is_piece && threadIdx.x == 0) needs_repair[blockIdx.x] = !tidy;
   if (tidy) {
