@@ -72,6 +72,48 @@ void add_entries(const Sum<T> sum, const Run& run, const T* values, const Dense&
   }
 }
 
+// With no background to write, the time goes into waiting for scattered cache lines. A bare loop keeps more
+// of them on their way than runs do.
+template <typename T, typename Index>
+void add_to_rows(Sum<T> sum, const Piece piece, const Index* crow, const Index* col, const T* values,
+                 const Strides strides, T* x) {
+  constexpr int kTogether = 4;
+  sum.scales_dense = false;  // It is already; this takes the test out of the loop.
+  int64_t entry = piece.entry_begin;
+  for (int64_t row = piece.row_begin; row < piece.row_end; ++row) {
+    T* line = x + strides.at(piece.matrix, row, 0);
+    const int64_t end = piece.clip_end(crow[row + 1]);
+    // The columns are distinct, so loads can go ahead of stores.
+    for (; strides.col == 1 && entry + kTogether <= end; entry += kTogether) {
+      T *targets[kTogether], sums[kTogether];
+      for (int i = 0; i < kTogether; ++i) {
+        targets[i] = line + col[entry + i];
+        sums[i] = sum(*targets[i], values[entry + i]);
+      }
+      for (int i = 0; i < kTogether; ++i) *targets[i] = sums[i];
+    }
+    for (; entry < end; ++entry) {
+      T& target = line[col[entry] * strides.col];
+      target = sum(target, values[entry]);
+    }
+  }
+}
+
+// The usual `x += a`. Returns false, with nothing written, for any other.
+template <typename T>
+bool add_canonical_in_place(const Sum<T> sum, const Sparse& a, const Dense& x) {
+  if (a.inner != 1 || !sum.keeps_dense_where_absent() || !check_and_test_canonical(a)) return false;
+  T* data = mutable_elements_of<T>(x.data);
+  for_each_piece(a, scatter_cost(a), [&](const Piece& piece) {
+    col_of(a, piece.matrix).visit([&](auto* col) {
+      const auto* crow = crow_of(a, piece.matrix).as<std::decay_t<decltype(*col)>>();
+      vectorized<kMaxVectorBytes<T>>(
+          [&](auto) { add_to_rows(sum, piece, crow, col, values_of<T>(a, piece.matrix), Strides(x), data); });
+    });
+  });
+  return true;
+}
+
 template <typename T>
 void add_as(Dense x, const Sum<T> sum, const Sparse& a, const CanonicalRows& rows, const Dense& out) {
   const bool in_place = x.is_same_view(out), entries_only = in_place && sum.keeps_dense_where_absent();
@@ -101,12 +143,12 @@ void add_as(Dense x, const Sum<T> sum, const Sparse& a, const CanonicalRows& row
 
 void add(const Dense& x, const c10::Scalar& beta, const Sparse& a, const c10::Scalar& alpha, const Dense& out,
          Output output) {
-  if (x.is_same_view(out)) output = Output::Visible;  // A second attempt would find `x` changed.
-  with_canonical_rows(a, {}, out, output, [&](const CanonicalRows& rows) {
-    dispatch_addable("add", out.data.scalar_type(), [&](auto tag) {
-      using T = typename decltype(tag)::type;
-      add_as(x, Sum<T>(beta, alpha), a, rows, out);
-    });
+  const bool in_place = x.is_same_view(out);
+  if (in_place) output = Output::Visible;  // A second attempt would find `x` changed.
+  dispatch_addable("add", out.data.scalar_type(), [&](auto tag) {
+    const Sum<typename decltype(tag)::type> sum(beta, alpha);
+    if (in_place && add_canonical_in_place(sum, a, out)) return;
+    with_canonical_rows(a, {}, out, output, [&](const CanonicalRows& rows) { add_as(x, sum, a, rows, out); });
   });
 }
 
