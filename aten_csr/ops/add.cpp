@@ -1,18 +1,80 @@
+#include <ATen/Dispatch.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/BinaryOps.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/searchsorted.h>
+
+#include <cmath>
 
 #include "aten_csr/ops/checks.h"
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
+#include "aten_csr/ops/structure.h"
 
 namespace aten_csr::ops {
 namespace {
 
 bool is_one(const c10::Scalar& scalar) {
   return scalar.isBoolean() ? scalar.toBool() : scalar.equal(1);
+}
+
+bool is_finite(const c10::Scalar& scalar) {
+  const auto value = scalar.toComplexDouble();
+  return std::isfinite(value.real()) && std::isfinite(value.imag());
+}
+
+// Dense `add` refuses a factor that its arithmetic cannot hold. Only on the CPU is that narrower than
+// float32.
+void check_factor(const c10::Scalar& factor, at::ScalarType dtype, c10::Device device) {
+  at::native::alpha_check(dtype, factor);
+  if (c10::isIntegralType(dtype, /*includeBool=*/false)) {
+    AT_DISPATCH_INTEGRAL_TYPES(dtype, "add", [&] { factor.to<scalar_t>(); });
+  } else if (dtype == at::kHalf && device.is_cpu()) {
+    factor.toHalf();
+  } else if (c10::isFloatingType(dtype) && dtype != at::kDouble) {
+    factor.toFloat();
+  }
+}
+
+// The elements of `x` at the stored positions, for the whole batch in one list. Checks the indices.
+at::Tensor list_stored(const Sparse& a, const Dense& x) {
+  at::Tensor list = allocate({a.batch * a.nnz}, x.data.scalar_type(), x.data.device());
+  ATEN_CSR_BACKEND(list.device(), gather)(a, x, list);
+  return list;
+}
+
+// Where those elements lie, counted from the first of `x`.
+at::Tensor list_offsets(const Sparse& a, const Dense& x) {
+  const at::TensorOptions int64 = a.col.options().dtype(at::kLong);
+  const at::Tensor matrices = at::arange(a.batch, int64).mul_(x.batch_stride).unsqueeze(1);
+  const at::Tensor rows = matrices.add(at::arange(a.rows, int64), x.row_stride);
+  at::Tensor offsets = list_stored(a, {rows, a.batch, a.rows, a.cols, 1, a.rows, 1, 0, 1});
+  offsets.view({a.batch, a.nnz}).add_(a.col.as_strided({a.batch, a.nnz}, {a.col_stride, 1}), x.col_stride);
+  return offsets;
+}
+
+// Writes x + alpha * a at the stored positions of `out`: formed in the dtype of `a`, and cast once.
+void write_cast_entries(const Dense& x, const Sparse& a, const c10::Scalar& alpha, const Dense& out) {
+  at::Tensor offsets = list_offsets(a, out), addends = list_stored(a, x);
+  at::Tensor values = a.values.as_strided({a.batch, a.nnz}, {a.values_stride, 1}).flatten();
+  // Asking whether the entries are distinct would take a sync on CUDA.
+  if (!offsets.is_cpu() || !offsets.slice(0, 1).gt(offsets.slice(0, 0, -1)).all().item<bool>()) {
+    at::Tensor order;
+    std::tie(offsets, order) = offsets.sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+    const at::Tensor first_of_equals = at::searchsorted(offsets, offsets), totals = at::empty_like(values);
+    reduce_runs_into(first_of_equals, order, values, Reduce::Sum, totals);
+    // Every duplicate gets the total, so they all write the same number.
+    values = totals.index_select(0, first_of_equals);
+    addends = addends.index_select(0, order);
+  }
+  const at::Tensor sums = addends.to(values.scalar_type()).add_(values, alpha).to(out.data.scalar_type());
+  const int64_t last =
+      (out.batch - 1) * out.batch_stride + (out.rows - 1) * out.row_stride + (out.cols - 1) * out.col_stride;
+  reduce_runs_into(offsets, at::Tensor(), sums, Reduce::Sum, out.data.as_strided({last + 1}, {1}));
 }
 
 // beta * x + alpha * a with its arguments checked, and the result's dtype and shape.
@@ -23,14 +85,15 @@ class Addition {
     if (x.scalar_type() != dtype_) dtype_ = at::native::result_type({x, a.values});
     TORCH_CHECK_NOT_IMPLEMENTED(is_product_dtype(dtype_) || dtype_ == at::kBool || dtype_ == at::kComplexHalf,
                                 "\"add\" not implemented for '", dtype_, "'");
-    at::native::alpha_check(dtype_, alpha);
-    at::native::alpha_check(dtype_, beta);
+    check_factor(alpha, dtype_, a.device());
+    check_factor(beta, dtype_, a.device());
     // As in dense operators, a CPU tensor without dimensions goes with any device.
     if (x.dim() == 0 && x.is_cpu() && !a.device().is_cpu()) {
       x_ = at::scalar_tensor(x.item(), a.values.options().dtype(dtype_));
     }
     common_device("add", {&x_, &a.values});
     if (x.sizes() != at::IntArrayRef(frame_.sizes)) broadcast();
+    needs_dense_form_ |= !is_finite(alpha);
   }
 
   at::IntArrayRef sizes() const { return frame_.sizes; }
@@ -44,9 +107,12 @@ class Addition {
 
   void compute_into(const at::Tensor& out) const {
     const std::optional<Dense> view = frame_.view(out);
-    if (view && out.scalar_type() == dtype_ && !may_overlap(out, {&a_.crow, &a_.col, &a_.values}) &&
-        (!may_overlap(out, {&x_}) || is_x(*view))) {
+    const bool is_safe = view && !may_overlap(out, {&a_.crow, &a_.col, &a_.values}) &&
+                         (!may_overlap(out, {&x_}) || is_x(*view));
+    if (is_safe && out.scalar_type() == dtype_) {
       write(*view, Output::Visible);
+    } else if (is_safe && casts_by_entry(*view)) {
+      write_cast(*view);
     } else {
       out.copy_(compute());
     }
@@ -56,7 +122,7 @@ class Addition {
   void broadcast() {
     const at::DimVector sizes = at::infer_size_dimvector(x_.sizes(), frame_.sizes);
     const int64_t batch_dim = sizes.size() - 2 - a_.dense_dim;
-    repeats_entries_ =
+    needs_dense_form_ =
         at::IntArrayRef(sizes).slice(batch_dim) != at::IntArrayRef(frame_.sizes).slice(frame_.batch_dim);
     frame_.sizes = sizes;
     frame_.batch_dim = batch_dim;
@@ -68,14 +134,33 @@ class Addition {
   }
 
   bool is_x(const Dense& out) const {
-    const std::optional<Dense> x = view_of_x();
-    return x && x->is_same_view(out);
+    const std::optional<Dense> x = frame_.view(x_);
+    return x && x_.scalar_type() == out.data.scalar_type() && x->is_same_view(out);
+  }
+
+  // Whether an output of another dtype is better written entry by entry than copied from a whole result.
+  bool casts_by_entry(const Dense& out) const {
+    // An entry takes about 60 bytes of scratch memory, and the call a dozen launches.
+    constexpr int64_t kLeastCellsPerEntry = 16, kLeastCells = 1 << 16;
+    const bool promotes_exactly =
+        x_.scalar_type() == dtype_ || (x_.dim() > 0 && c10::canCast(dtype_, x_.scalar_type()));
+    return !needs_dense_form_ && is_one(beta_) && out.inner == 1 && out.numel() >= kLeastCells &&
+           a_.nnz() + a_.crow.size(-1) <= out.rows * out.cols / kLeastCellsPerEntry && promotes_exactly &&
+           frame_.view(x_);
+  }
+
+  void write_cast(const Dense& out) const {
+    if (!is_x(out)) {
+      check_indices_before_write(a_);
+      out.data.copy_(x_);
+    }
+    write_cast_entries(a_.as_stored(*frame_.view(x_)), a_.to(dtype_).stored(frame_.batch()), alpha_,
+                       a_.as_stored(out));
   }
 
   void write(const Dense& out, Output output) const {
     at::Tensor result = out.data;
-    if (repeats_entries_) {
-      // The dense form of `a` is smaller than the result.
+    if (needs_dense_form_) {
       const at::Tensor dense = to_dense(a_, {}, dtype_);
       if (is_one(alpha_)) {
         at::add_out(result, dense, x_, beta_);
@@ -103,7 +188,8 @@ class Addition {
   const c10::Scalar &beta_, &alpha_;
   at::ScalarType dtype_;
   Frame frame_;
-  bool repeats_entries_ = false;  // `a` broadcasts along its rows, columns or dense dimensions.
+  // `a` broadcasts along its rows, columns or dense dimensions, or alpha turns its absent entries into NaN.
+  bool needs_dense_form_ = false;
 };
 
 }  // namespace
