@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 from support.bad_indices import CALLS, COO_CALLS, FAULTS, columns_for, malformed, ones
-from support.checks import Cases, assert_equal, run_python
-from support.matrices import csr
+from support.checks import Cases, assert_equal, overridden, run_python
+from support.matrices import csr, parts
 
 import torch_csr
 
@@ -90,6 +90,25 @@ def test_a_tensor_whose_shape_disagrees_with_its_components(device):
         for call in (a.to_dense, lambda: ones(a, 2, 3) + a, lambda: a @ ones(a, 3, 2)):
             with pytest.raises(RuntimeError):
                 call()
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_row_pointers_are_checked_without_entries_too(call, index_dtype):
+    a = csr([0, 4, 4], [], [], (2, 3), index_dtype=index_dtype)
+    with torch_csr.enabled(), pytest.raises(RuntimeError, match=r"crow_indices\[1\] = 4"):
+        CALLS[call](a)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc], ids=str)
+def test_an_uninitialised_tensor_is_zero(device, layout):
+    a = torch.empty(2, 3, layout=layout, device=device)
+    parts(a)[0].fill_(-12345)
+    zeros = torch.zeros(2, 3)
+    with overridden():
+        assert_equal(a.to_dense(), zeros)
+        assert_equal(a.t().to_dense(), zeros.t())
+        assert_equal(ones(a, 2, 3) + a, zeros + 1)
+        assert_equal(a @ ones(a, 3, 3), zeros)
 
 
 def assert_device_assertions(pairs):

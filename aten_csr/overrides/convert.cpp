@@ -43,6 +43,7 @@ Results view_of(const at::Tensor& base, const ops::Compressed& a) {
 // The view with dimensions in `order`, if that moves no more than the rows and columns.
 Results permuted(const at::Tensor& sparse, at::IntArrayRef order) {
   const ops::Compressed a = arrays_of("transpose", sparse);
+  if (a.nnz() == 0) ops::check_indices(a);  // The view's crow would pass for that of torch.empty.
   at::DimVector expected(sparse.dim());
   std::iota(expected.begin(), expected.end(), 0);
   if (order == at::IntArrayRef(expected)) return view_of(sparse, a);

@@ -34,6 +34,15 @@ at::Tensor make_sparse_tensor(const ops::Compressed& a) {
   return at::Tensor(std::move(impl));
 }
 
+// torch.empty leaves crow uninitialised, and PyTorch's kernels never read it where there are no entries. Its
+// contents cannot tell it from a malformed one, so this goes by origin: a fresh int64 array that no Python
+// code has handed in.
+bool may_be_uninitialised(const at::Tensor& crow) {
+  return crow.scalar_type() == at::kLong && crow.is_contiguous() &&
+         crow.storage().nbytes() == crow.nbytes() &&
+         crow.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
+}
+
 }  // namespace
 
 bool is_plain(const at::Tensor& tensor) {
@@ -64,8 +73,7 @@ ops::Compressed arrays_of(const char* op, const at::Tensor& sparse) {
   check_fit(ops::leading_sizes(a.crow, 1) == batch && ops::leading_sizes(a.col, 1) == batch &&
             ops::leading_sizes(a.values, 1 + dense_dim) == batch &&
             a.dense_sizes() == sizes.slice(batch_dim + 2));
-  // torch.empty leaves crow uninitialised, and PyTorch's kernels never read it where there are no entries.
-  if (a.nnz() == 0) a.crow = at::zeros_like(a.crow);
+  if (a.nnz() == 0 && may_be_uninitialised(a.crow)) a.crow = at::zeros_like(a.crow);
   return a;
 }
 
