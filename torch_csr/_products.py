@@ -1,4 +1,7 @@
-"""The derivatives of the products, which can use a transpose that was computed beforehand."""
+"""The derivatives of the products, which can use a transpose that was computed beforehand.
+
+Eager calls of `mm` and `addmm` on one matrix are recorded by aten_csr/ops/product_node.cpp before they get here.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -254,15 +257,16 @@ class SampledMm(Product):
 
 
 def _caller(rule: type[Product]) -> Callable[[tuple[Any, ...], Transposed], Any]:
-    """The operator of `rule`, without a round trip through the dispatcher where that would only lead back to `rule`."""
-    operator, prepared, run, compute = rule.operator, rule.prepared, rule.run, rule.compute
+    """The operator of `rule`, or its prepared form if there is a transpose."""
+    operator, prepared, compute = rule.operator, rule.prepared, rule.compute
 
     def call(args: tuple[Any, ...], transposed: Transposed) -> Any:
-        if torch.compiler.is_compiling() or transforms_active() or torch._C._is_any_autocast_enabled():
-            return prepared(*args, *transposed) if transposed else operator(*args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return run(*args, *transposed)
-        return compute(*args, *transposed) if transposed else operator(*args)
+        if not transposed:
+            return operator(*args)
+        intercepted = torch.compiler.is_compiling() or transforms_active() or torch._C._is_any_autocast_enabled()
+        if intercepted or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return prepared(*args, *transposed)
+        return compute(*args, *transposed)
 
     return call
 

@@ -1,9 +1,12 @@
-// Keeps calls that need no derivative out of Python, where torch_csr registers the derivatives.
+// Keeps calls that need no derivative, and the everyday products, out of Python, where torch_csr registers
+// the derivatives.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
+
+#include "aten_csr/ops/product_node.h"
 
 namespace aten_csr {
 namespace {
@@ -24,11 +27,23 @@ void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
 }
 
-void differentiate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (!needs_derivative(op, *stack)) return run_below_autograd(op, keys, stack);
-  // The Python kernel is registered for all Autograd keys, so it is found under one that this file leaves
-  // alone.
+// The Python kernel is registered for all Autograd keys, so it is found under one that this file leaves
+// alone.
+void run_in_python(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::AutogradOther), stack);
+}
+
+void differentiate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  needs_derivative(op, *stack) ? run_in_python(op, stack) : run_below_autograd(op, keys, stack);
+}
+
+void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (!ops::record_product(op, *stack)) run_in_python(op, stack);
+}
+
+void differentiate_product(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                           torch::jit::Stack* stack) {
+  needs_derivative(op, *stack) ? record(op, stack) : run_below_autograd(op, keys, stack);
 }
 
 void refuse_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -39,9 +54,15 @@ void refuse_derivative(const c10::OperatorHandle& op, c10::DispatchKeySet keys, 
 }
 
 void register_differentiable(torch::Library& m) {
-  for (const char* name :
-       {"to_dense", "from_dense", "add", "mm", "addmm", "sampled_mm", "_mm_reduce", "_gather"}) {
+  for (const char* name : {"to_dense", "from_dense", "add", "sampled_mm", "_mm_reduce", "_gather"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&differentiate>());
+  }
+  for (const char* name : {"mm", "addmm"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&differentiate_product>());
+  }
+  // torch_csr/_products.py defines these, and they have no kernel below autograd.
+  for (const char* name : {"_mm_prepared", "_addmm_prepared"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&record>());
   }
 }
 

@@ -1,0 +1,132 @@
+#include "aten_csr/ops/product_node.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace aten_csr::ops {
+namespace {
+
+using c10::DispatchKey;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+c10::OperatorHandle find(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+}
+
+// Through the dispatcher, so that a backward pass can itself be differentiated, mapped and traced.
+at::Tensor call(const c10::OperatorHandle& op, torch::jit::Stack arguments) {
+  op.callBoxed(arguments);
+  return std::move(arguments.front()).toTensor();
+}
+
+// All but the differentiable arguments.
+struct Form {
+  at::Tensor crow, col;
+  at::Tensor t_crow, t_col, order;  // Undefined without a prepared transpose.
+  std::vector<int64_t> size;
+  bool csc, dense_first;
+
+  // `c` may be undefined.
+  at::Tensor multiply(const at::Tensor& values, const at::Tensor& b, const at::Tensor& c,
+                      const c10::IValue& backend) const {
+    static const c10::OperatorHandle mm = find("aten_csr::mm"), addmm = find("aten_csr::addmm");
+    const bool turned = order.defined() && csc != dense_first;
+    const at::Tensor &offsets = turned ? t_crow : crow, &indices = turned ? t_col : col;
+    const at::Tensor entries = turned ? values.index_select(0, order) : values;
+    if (!c.defined())
+      return call(mm, {offsets, indices, entries, size, csc != turned, b, dense_first, backend});
+    return call(addmm, {c, offsets, indices, entries, size, csc != turned, b, dense_first, 1, 1, backend});
+  }
+
+  Form transposed() const { return {crow, col, t_crow, t_col, order, {size[1], size[0]}, !csc, dense_first}; }
+};
+
+at::Tensor as_matrix(const at::Tensor& x) {
+  if (x.dim() == 2) return x;
+  return x.reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
+}
+
+struct CsrProduct : torch::autograd::Function<CsrProduct> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& values, const at::Tensor& b,
+                            const std::optional<at::Tensor>& c, const Form& form,
+                            const c10::IValue& backend) {
+    context->set_materialize_grads(false);
+    // Each factor serves only the other's gradient.
+    context->save_for_backward({form.crow, form.col, form.t_crow, form.t_col, form.order,
+                                b.requires_grad() ? values : at::Tensor(),
+                                values.requires_grad() ? b : at::Tensor()});
+    context->saved_data["form"] =
+        std::vector<int64_t>{form.size[0], form.size[1], form.csc, form.dense_first, c.has_value()};
+    const at::AutoDispatchBelowAutograd guard;
+    return form.multiply(values, b, c.value_or(at::Tensor()), backend);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    static const c10::OperatorHandle sampled_mm = find("aten_csr::sampled_mm");
+    variable_list result(5);
+    const at::Tensor& grad = grads[0];
+    if (!grad.defined()) return result;
+    const variable_list saved = context->get_saved_variables();
+    const std::vector<int64_t> facts = context->saved_data["form"].toIntVector();
+    const Form form{saved[0],      saved[1],     saved[2], saved[3], saved[4], {facts[0], facts[1]},
+                    facts[2] != 0, facts[3] != 0};
+    const at::Tensor &values = saved[5], &b = saved[6];
+
+    if (context->needs_input_grad(1)) result[1] = form.transposed().multiply(values.conj(), grad, {}, "auto");
+    if (context->needs_input_grad(0)) {
+      const at::Tensor adjoint = as_matrix(b).conj().t(), rows = as_matrix(grad);
+      result[0] = call(sampled_mm, {form.crow, form.col, form.size, form.csc,
+                                    form.dense_first ? adjoint : rows, form.dense_first ? rows : adjoint});
+    }
+    // Autograd sums it to the addend's shape.
+    if (facts[4] != 0 && context->needs_input_grad(2)) result[2] = grad;
+    return result;
+  }
+};
+
+bool is_ordinary(const c10::IValue& argument) {
+  if (!argument.isTensor()) return true;
+  constexpr c10::DispatchKeySet wrappers({DispatchKey::Python, DispatchKey::Functionalize,
+                                          DispatchKey::Batched, DispatchKey::FuncTorchBatched,
+                                          DispatchKey::FuncTorchGradWrapper});
+  const at::Tensor& tensor = argument.toTensor();
+  return tensor.defined() && !tensor.key_set().has_any(wrappers) && !tensor._fw_grad(/*level=*/0).defined();
+}
+
+bool is_one(const c10::IValue& factor) {
+  return factor.isInt() && factor.toInt() == 1;
+}
+
+}  // namespace
+
+bool record_product(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::vector<c10::Argument>& schema = op.schema().arguments();
+  const c10::ArrayRef<c10::IValue> all = torch::jit::last(stack, schema.size());
+  if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode) ||
+      c10::impl::tls_is_dispatch_key_included(DispatchKey::Python) ||
+      !std::all_of(all.begin(), all.end(), is_ordinary)) {
+    return false;
+  }
+  // [c,] crow, col, values, size, csc, b, dense_first, [beta, alpha,] backend [, t_crow, t_col, order]
+  const bool has_addend = schema.front().name() == "c";
+  const c10::ArrayRef<c10::IValue> factors = all.slice(has_addend), rest = factors.slice(has_addend ? 9 : 7);
+  if (!factors[3].isIntList() || (has_addend && !(is_one(factors[7]) && is_one(factors[8])))) return false;
+  const auto prepared = [&](size_t position) {
+    return rest.size() > 1 ? rest[position].toTensor() : at::Tensor();
+  };
+  const Form form{factors[0].toTensor(), factors[1].toTensor(),    prepared(1),         prepared(2),
+                  prepared(3),           factors[3].toIntVector(), factors[4].toBool(), factors[6].toBool()};
+  const at::Tensor &values = factors[2].toTensor(), &b = factors[5].toTensor();
+  if (form.size.size() != 2 || form.crow.dim() != 1 || form.col.dim() != 1 || values.dim() != 1 ||
+      (form.dense_first ? b.dim() < 2 : b.dim() != 2)) {
+    return false;
+  }
+  const std::optional<at::Tensor> c = has_addend ? std::optional(all[0].toTensor()) : std::nullopt;
+  at::Tensor result = CsrProduct::apply(values, b, c, form, rest[0]);
+  torch::jit::drop(stack, schema.size());
+  stack.emplace_back(std::move(result));
+  return true;
+}
+
+}  // namespace aten_csr::ops
