@@ -28,6 +28,8 @@ EXPRESSIONS = {
     "linear": lambda a, b: torch.nn.functional.linear(b.t(), a),
     "scaled twice": lambda a, b: torch.sparse.mm(a * 2, b) + torch.sparse.mm(a * 3, b),
     "sparse and dense gradients": lambda a, b: torch.sparse.mm(a, b) + a @ b,
+    "dense and sparse gradients": lambda a, b: a @ b + torch.sparse.mm(a, b),
+    "dense and scaled sparse gradients": lambda a, b: torch.sparse.mm(a * 2, b) + a @ b + a.to_dense() @ b,
 }
 
 
@@ -59,8 +61,6 @@ def no_sync():
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_gradient_reaches_the_constructors_values(device, layout, order, name):
-    if name == "sparse and dense gradients" and order == "duplicates":
-        pytest.skip("adding a sparse gradient to a dense one merges its duplicates")
     a = random_sparse(7, 5, 0.6, layout=layout, order=order, device=device)
     b = whole_numbers((5, 3), device=device).requires_grad_()
     upstream, expected_values, expected_b = dense_gradients(EXPRESSIONS[name], a, b)
@@ -69,6 +69,49 @@ def test_gradient_reaches_the_constructors_values(device, layout, order, name):
         EXPRESSIONS[name](a, b).backward(upstream)
     assert_equal(values.grad, expected_values, "values")
     assert_equal(b.grad, expected_b, "b")
+
+
+def test_a_leaf_with_duplicates_adds_sparse_gradients_to_a_dense_one(device):
+    leaf, b = csr([0, 2], [1, 1], [1.0, 2.0], (1, 2)).to(device).requires_grad_(), torch.ones(2, 1, device=device)
+    with overridden():
+        (torch_csr.mm(leaf, b) + leaf @ b).backward()
+        assert leaf.grad.tolist() == [[1, 2]]
+        torch.sparse.mm(leaf, b).backward()
+    assert leaf.grad.tolist() == [[1, 3]]
+
+
+def test_duplicates_still_add_up_in_a_users_backward(device):
+    class Shifted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, grad + a.detach()
+
+    a = csr([0, 2], [1, 1], [1.0, 2.0], (1, 2)).to(device).requires_grad_()
+    x = torch.zeros(1, 2, device=device, requires_grad=True)
+    with overridden("add.Tensor"):
+        Shifted.apply(a, x).sum().backward()
+    assert x.grad.tolist() == [[1, 4]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=["real", "complex"])
+def test_layers_share_a_transpose_within_one_backward_pass_only(device, index_dtype, dtype):
+    a, other = (random_sparse(6, 6, 0.5, dtype=dtype, index_dtype=index_dtype, device=device) for _ in range(2))
+    x, upstream = whole_numbers((6, 3), dtype, device).requires_grad_(), whole_numbers((6, 3), dtype, device)
+    with overridden("_sparse_mm"):
+        out = x
+        for factor in (a, other, a, a):
+            out = torch.sparse.mm(factor, out)
+        unused = torch.sparse.mm(a, x)
+        for _ in range(2):
+            first, second = densify(a).mH, densify(other).mH
+            expected = first @ second @ first @ first @ upstream.cpu()
+            assert_equal(torch.autograd.grad(out, x, upstream, retain_graph=True)[0], expected)
+            a.col_indices().data.neg_().add_(5)
+        assert_equal(torch.autograd.grad(unused, x, upstream)[0], densify(a).mH @ upstream.cpu())
 
 
 def test_constructor_without_a_size(device):
@@ -135,9 +178,7 @@ def test_dense_expressions_keep_their_dense_gradient(device, name):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("name", ["sparse.mm", "sparse.addmm", "to_dense", "matmul"])
 def test_first_and_second_derivatives(device, layout, dtype, name):
-    # The second derivative of matmul adds a sparse gradient to a dense one, which merges duplicates.
-    order = "unsorted" if name == "matmul" else "duplicates"
-    a = random_sparse(7, 5, 0.3, layout=layout, order=order, dtype=dtype, device=device)
+    a = random_sparse(7, 5, 0.3, layout=layout, order="duplicates", dtype=dtype, device=device)
     inputs = (a.values().clone().requires_grad_(), whole_numbers((5, 3), dtype, device).requires_grad_())
 
     def function(values, b):

@@ -1,7 +1,13 @@
+#include "aten_csr/ops/transpose.h"
+
 #include <limits>
 
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
+
+#ifdef ATEN_CSR_WITH_CUDA
+#include "aten_csr/cuda/transpose.h"
+#endif
 
 namespace aten_csr::ops {
 namespace {
@@ -42,6 +48,21 @@ ThreeTensors transpose_pattern(const Compressed& a) {
 Compressed recompress(const Compressed& a) {
   const auto [crow, col, positions] = transpose_pattern(a);
   return {"transpose", crow, col, reorder_values(a, positions), {a.rows, a.cols}, !a.csc, a.dense_dim};
+}
+
+Compressed recompress_factor(const Compressed& a) {
+#ifdef ATEN_CSR_WITH_CUDA
+  if (a.device().is_cuda() && a.nnz() > 0) {
+    const Sparse turned = cuda::transpose_with_values(a.stored({}));
+    return {"transpose",
+            turned.crow.as_strided({turned.rows + 1}, {1}),
+            turned.col.as_strided({turned.nnz}, {1}),
+            turned.values.as_strided({turned.nnz}, {1}),
+            {a.rows, a.cols},
+            !a.csc};
+  }
+#endif
+  return recompress(a);
 }
 
 #ifdef ATEN_CSR_WITH_CUDA

@@ -11,6 +11,7 @@
 #include "aten_csr/ops/registration.h"
 #include "aten_csr/overrides/gradients.h"
 #include "aten_csr/overrides/handlers.h"
+#include "aten_csr/overrides/shared_adjoint.h"
 #include "aten_csr/overrides/sparse_tensor.h"
 
 namespace aten_csr::overrides {
@@ -83,6 +84,12 @@ struct SparseCast : torch::autograd::Function<SparseCast> {
   }
 };
 
+ops::Compressed adjoint_of(AutogradContext* context, const ops::Compressed& a) {
+  const auto shared = context->saved_data.find("adjoint");
+  if (shared == context->saved_data.end()) return a.adjoint();
+  return static_cast<SharedAdjoint&>(*shared->second.toCapsule()).get(a);
+}
+
 // beta * c + alpha * (a @ b) with a sparse gradient for `a`.
 struct SparseProduct : torch::autograd::Function<SparseProduct> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& a, const at::Tensor& b,
@@ -91,6 +98,9 @@ struct SparseProduct : torch::autograd::Function<SparseProduct> {
     context->save_for_backward({a, a.requires_grad() ? b : at::Tensor()});
     context->saved_data["alpha"] = c ? call.scalar(4).conj() : c10::Scalar(1);
     if (c) context->saved_data["beta"] = call.scalar(3).conj();
+    if (b.requires_grad() && a.layout() == at::kSparseCsr) {
+      context->saved_data["adjoint"] = c10::IValue::make_capsule(SharedAdjoint::join(a));
+    }
     return run_below_autograd(call);
   }
 
@@ -107,7 +117,7 @@ struct SparseProduct : torch::autograd::Function<SparseProduct> {
       const ops::KernelScope scope;
       const ops::Compressed a = arrays_of("mm", sparse);
       if (wants_a) result[0] = with_shared_pattern(a, ops::sampled_mm(a.pattern(), grad, b.mH(), alpha));
-      if (wants_b) result[1] = ops::mm({a.adjoint(), grad, false, nullptr, 0, alpha});
+      if (wants_b) result[1] = ops::mm({adjoint_of(context, a), grad, false, nullptr, 0, alpha});
     } else {
       if (wants_a) result[0] = at::sparse_sampled_addmm(sparse.detach(), grad, b.mH(), 0, alpha);
       // conj(a).T @ g = conj(a.T @ conj(g)), which keeps the gradient of this step sparse.

@@ -5,6 +5,7 @@
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/where.h>
 #include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/function.h>
 
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
@@ -75,6 +76,39 @@ at::Tensor look_up(const at::Tensor& wanted, const at::Tensor& held, const at::T
   return found.masked_fill(per_entry(matches.eq(0)), 0).index_select(0, place_of_entry);
 }
 
+// Whether a sum with the operand `sparse` is autograd's own, of two gradients of a sparse tensor. The
+// backward of a user's Function and a checkpoint's recomputation may add matrices for other reasons.
+bool is_accumulated_gradient(const at::Tensor& sparse) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node || at::GradMode::is_enabled()) return false;
+  const auto takes_sparse = [&](const torch::autograd::InputMetadata& input) {
+    return (input.layout() == at::kSparseCsr || input.layout() == at::kSparseCsc) &&
+           input.is_same_shape(sparse);
+  };
+  const std::string name = node->name();
+  if (name == "torch::autograd::AccumulateGrad") return takes_sparse(node->input_metadata(0));
+  const bool is_ours = name.find("aten_csr::") != std::string::npos || name == "_ValuesBackward";
+  if (!is_ours && dynamic_cast<const torch::autograd::TraceableFunction*>(node.get()) == nullptr)
+    return false;
+  return std::any_of(node->next_edges().begin(), node->next_edges().end(), [&](const auto& edge) {
+    return edge.is_valid() && takes_sparse(edge.function->input_metadata(edge.input_nr));
+  });
+}
+
+// Each duplicate holds the whole gradient of its position, which a dense gradient must hold once.
+Results add_to_dense_gradient(const at::Tensor& dense, const at::Tensor& sparse, const at::Tensor* out) {
+  if (!is_compressed(sparse) || (out != nullptr && !is_strided(*out)) || !is_accumulated_gradient(sparse))
+    return {};
+  ops::Compressed a = arrays_of("add", sparse);
+  const at::Tensor positions = flat_positions(a), sorted = std::get<0>(positions.sort());
+  const at::Tensor repeats =
+      at::searchsorted(sorted, positions, false, true).sub_(at::searchsorted(sorted, positions));
+  a.values = a.values.div(repeats.view(ops::joined(a.col.sizes(), at::DimVector(a.dense_dim, 1))));
+  if (out == nullptr) return {ops::add(dense, 1, a, 1)};
+  ops::add_out(dense, 1, a, 1, *out);
+  return {*out};
+}
+
 }  // namespace
 
 bool is_final_gradient(const at::Tensor& grad) {
@@ -109,10 +143,15 @@ at::Tensor entry_gradients(const ops::Compressed& a, const at::Tensor& grad) {
 // Autograd sums the gradients of a tensor that was used twice.
 Results add_gradients(const Call& call, const at::Tensor* out) {
   const at::Tensor &left = call.tensor(0), &right = call.tensor(1);
-  if (!is_in_backward_pass() || !is_compressed(left) || !is_compressed(right) ||
-      left.sizes() != right.sizes() || left.scalar_type() != right.scalar_type()) {
+  if (!is_in_backward_pass() || left.sizes() != right.sizes() || left.scalar_type() != right.scalar_type()) {
     return {};
   }
+  if (is_strided(left) || is_strided(right)) {
+    if (!call.scalar(2).equal(1)) return {};
+    return is_strided(left) ? add_to_dense_gradient(left, right, out)
+                            : add_to_dense_gradient(right, left, out);
+  }
+  if (!is_compressed(left) || !is_compressed(right)) return {};
   const ops::Compressed a = arrays_of("add", left), b = arrays_of("add", right);
   // Merging two patterns would sync as well.
   if (a.dense_dim != b.dense_dim || !have_same_pattern(a, b, true)) return {};

@@ -19,6 +19,12 @@ std::vector<Row> table() {
       {"permute", kCompressed, permute},
       {"sparse_mask", kCompressed, sparse_mask},
 
+      // These act within a backward pass only.
+      {"add.Tensor", kCompressed, add_gradients<New>},
+      {"add_.Tensor", kCompressed, add_gradients<Self>},
+      {"sparse_mask", kCompressed, mask_gradient},
+      {"clone", kCompressed, clone_gradient, false},
+
       {"add.Tensor", kCompressed, add<New>},
       {"add_.Tensor", kCompressed, add<Self>},
       {"add.out", kCompressed, add<Out>},
@@ -56,12 +62,6 @@ std::vector<Row> table() {
       {"_sparse_mm", kAutocast, autocast},
       {"_sparse_addmm", kAutocast, autocast},
       {"_sparse_mm_reduce_impl", kAutocast, autocast},
-
-      // These act within a backward pass only.
-      {"add.Tensor", kCompressed, add_gradients<New>},
-      {"add_.Tensor", kCompressed, add_gradients<Self>},
-      {"sparse_mask", kCompressed, mask_gradient},
-      {"clone", kCompressed, clone_gradient, false},
 
       {"index_select", kCompressed, index_select},
       {"index.Tensor", kCompressed, index_by_list},
