@@ -231,6 +231,25 @@ def test_copies_hold_everything_but_the_cache(duplicate, device):
     assert not is_prepared(other)
 
 
+@pytest.mark.parametrize("zipped", [False, True], ids=["legacy", "zip"])
+def test_loading_to_another_place(zipped, device):
+    m, stream = explicit.matrix(), io.BytesIO()
+    torch.save(m, stream, _use_new_zipfile_serialization=zipped)
+
+    def load(place):
+        return torch.load(io.BytesIO(stream.getvalue()), place, weights_only=True)
+
+    def moved(storage, _):
+        return storage.clone() if zipped else storage.clone().fill_(255)
+
+    for place in (device, moved):
+        assert_close(arrays(load(place)), arrays(m), check_device=False)
+    if zipped:
+        assert load("meta").shape == m.shape
+    with torch.serialization.skip_data():
+        assert load(moved).shape == m.shape
+
+
 def test_data_loader_workers():
     matrices = [CSRMatrix(random_sparse(3 + i, 4)).prepare() for i in range(3)]
     loaded = list(DataLoader(matrices, batch_size=None, num_workers=1))
@@ -257,6 +276,12 @@ def test_a_stored_matrix_is_checked(change, message, monkeypatch):
     monkeypatch.setattr(CSRMatrix, "__getstate__", lambda _: state)
     with pytest.raises((ValueError, RuntimeError), match=message):
         _through_torch_save(m)
+
+
+def test_a_stored_matrix_without_its_arrays_is_refused(monkeypatch):
+    monkeypatch.setattr(CSRMatrix, "__getstate__", lambda _: {"format_version": 1, "shape": (4, 5)})
+    with pytest.raises(ValueError, match="lacks col_indices, crow_indices, values"):
+        _through_torch_save(explicit.matrix())
 
 
 def test_repr():

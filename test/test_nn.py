@@ -66,6 +66,16 @@ def test_a_layer_equals_the_dense_one(kind, shape, path, device, index_dtype):
 
 
 @both_layers
+@pytest.mark.parametrize("rows", [1, 2, 7, 300])
+def test_a_first_layer_gets_its_gradient(kind, rows, path, device):
+    pattern, x = random_sparse(rows, 9, 0.4, order="duplicates", device=device), torch.randn(5, 9, device=device)
+    layer = kind(pattern) if kind is SparseLinear else kind(torch.nn.Linear(9, rows, device=device), pattern)
+    upstream, (_, row, col) = torch.randn(5, rows, device=device), positions(pattern)
+    layer(x).backward(upstream)
+    assert_close(layer.values.grad, (upstream.T @ x)[row, col])
+
+
+@both_layers
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=["real", "complex"])
 def test_gradcheck(kind, dtype, path, device):
     layer = build(kind, dtype=dtype, device=device).requires_grad_()
@@ -80,6 +90,21 @@ def test_gradcheck(kind, dtype, path, device):
 
 
 @both_layers
+@pytest.mark.parametrize("shape", [(9,), (5, 9), (2, 3, 9)], ids=str)
+def test_the_output_may_be_changed_in_place(kind, shape, path, device):
+    layer, x = build(kind, device=device), torch.randn(shape, device=device, requires_grad=True)
+    found, expected = (torch.autograd.grad(y.sum(), (x, layer.values)) for y in (layer(x).relu_(), layer(x).relu()))
+    assert_close(found, expected)
+
+
+@both_layers
+def test_a_small_step_runs_no_python_in_autograd(kind, device):
+    layer, x = build(kind, device=device), torch.randn(3, 9, device=device)
+    for y in (layer(x), layer(x.requires_grad_()), CSRMatrix(random_sparse(4, 3, device=device)) @ x):
+        assert "CsrProduct" in y.grad_fn.name()
+
+
+@both_layers
 def test_per_sample_gradients(kind, path, device):
     layer, x = build(kind, device=device), torch.randn(3, 9, device=device)
     loss = torch.func.grad(lambda v, x: functional_call(layer, {"values": v}, x).square().sum())
@@ -87,7 +112,7 @@ def test_per_sample_gradients(kind, path, device):
     assert_close(torch.vmap(loss, (None, 0))(layer.values.detach(), x), torch.stack(expected), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("tokens", "density", "dense"), [(1, 0.5, False), (4096, 0.5, True), (4096, 0.001, False)])
+@pytest.mark.parametrize(("tokens", "density", "dense"), [(1, 0.5, False), (4096, 0.5, True), (1024, 0.001, False)])
 def test_the_path_follows_tokens_and_density(tokens, density, dense, device):
     layer = SparseLinear(random_sparse(512, 512, density, device=device))
     node = layer(torch.zeros(tokens, 512, device=device)).grad_fn
@@ -167,6 +192,12 @@ def test_unmerge_restores_every_bit(dtype, device):
         assert_same_bits(tensor, before[name], name)
 
 
+def test_a_computed_weight_cannot_be_merged():
+    layer = SparseDelta(torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(9, 7)), random_sparse(7, 9))
+    with pytest.raises(RuntimeError, match="Remove its parametrization"):
+        layer.merge()
+
+
 def test_a_checkpoint_remembers_a_merge(device):
     layer, other, x = (
         build(SparseDelta, device=device),
@@ -220,6 +251,8 @@ CORRUPTIONS = {
     "truncated": ("values", lambda t: t[:-1], "values must have shape"),
     "batched": ("values", lambda t: t[None], "values has shape"),
     "float_indices": ("col_indices", lambda t: t.float(), "int32 or int64"),
+    "integer_values": ("values", lambda t: t.long(), "values has dtype torch.int64"),
+    "complex_bias": ("bias", lambda t: t * 1j, "bias has dtype torch.complex64"),
     "no_tensor": ("values", lambda t: t.tolist(), "not a dense tensor"),
     "no_data": ("values", lambda t: t.to("meta"), "without data"),
     "missing": ("crow_indices", None, "no crow_indices"),
@@ -240,6 +273,20 @@ def test_a_corrupt_checkpoint_changes_nothing(kind, corruption, device):
     with pytest.raises(RuntimeError, match=f"does not fit {kind.__name__} '0'.*{message}"):
         model.load_state_dict(state | ({key: change(value)} if change else {}))
     assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@both_layers
+def test_wrong_keys_change_nothing(kind):
+    layer, state = build(kind), snapshot(build(kind, 0.7))
+    before = snapshot(layer)
+    for name in [*state, "extra"]:
+        if name == "extra":
+            wrong, message = state | {"extra": torch.ones(1)}, "Unexpected key.*'extra'"
+        else:
+            wrong, message = {key: state[key] for key in state if key != name}, f"Missing key.*'{name}'"
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(wrong)
+        assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
 def test_an_adapter_is_stored_without_the_frozen_weights():

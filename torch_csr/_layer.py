@@ -1,5 +1,6 @@
 """What the sparse layers share: a pattern in buffers, trainable values, and a checkpoint format."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -58,6 +59,20 @@ class PatternLayer(nn.Module):
         self._current_pattern()  # Lets go of the indices on the old device.
         return self
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As `Module.load_state_dict`, which would report wrong keys only after it has loaded the others."""
+        # A hook may rename keys.
+        if strict and isinstance(state_dict, Mapping) and not any(m._load_state_dict_pre_hooks for m in self.modules()):
+            own, given = self.state_dict().keys(), state_dict.keys()
+            faults = [
+                f"{kind} key(s) in state_dict: {', '.join(sorted(map(repr, keys)))}."
+                for kind, keys in (("Missing", own - given), ("Unexpected", given - own))
+                if keys
+            ]
+            if faults:
+                raise RuntimeError(f"the checkpoint does not fit {type(self).__name__}: {' '.join(faults)}")
+        return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         state = {name: state_dict[prefix + name] for name in self.state_dict() if prefix + name in state_dict}
         try:
@@ -98,6 +113,8 @@ class PatternLayer(nn.Module):
             shape = (nnz,) if name == "values" else tuple(parameter.shape)
             if name in state and state[name].shape != shape:
                 raise ValueError(f"{name} has shape {tuple(state[name].shape)} instead of {shape}")
+            if name in state:
+                check_weight_dtype(name, state[name], parameter)
 
     def _make_room(self, state: dict[str, Tensor]) -> None:
         """Takes over a checked `state`'s pattern, so that PyTorch's own loading finds every size as it expects."""
@@ -115,6 +132,11 @@ class PatternLayer(nn.Module):
             # Only a change of dtype makes autograd forget the old shape.
             self.values.data = resized.new_empty(0, dtype=torch.float32 if resized.itemsize != 4 else torch.float64)
             self.values.data = resized
+
+
+def check_weight_dtype(name: str, stored: Tensor, own: Tensor) -> None:
+    if not (stored.is_floating_point() or (stored.is_complex() and own.is_complex())):
+        raise TypeError(f"{name} has dtype {stored.dtype}, which cannot stand for {own.dtype} weights")
 
 
 def own_copy(tensor: Tensor) -> Tensor:

@@ -13,17 +13,18 @@ from ._products import call_addmm, call_mm
 from ._rule import is_transformed
 
 ops = torch.ops.aten_csr
+_to_dense, _add, _gather = ops.to_dense.default, ops.add.default, ops._gather.default
 
 # The cost model's unit is the time a sparse kernel spends on one entry for one token. The constants are integers
 # because torch.compile with dynamic shapes would trace twice for a float.
-# Writing the dense weight or its gradient, for each element:
-DENSIFY_COST = 5
+# The sparse path's turning of the input and the output, for each feature and token:
+FEATURE_COST = {"cuda": 50, "cpu": 0}
+# Writing the dense weight or its gradient, for each element, and further for each entry:
+DENSIFY_COST, SCATTER_COST = 5, 12
 # The dense path's further calls:
 LAUNCH_COST = {"cuda": 80_000_000, "cpu": 1_000_000}
 # A dense product, for a thousand elements and one token: the density in ‰ above which it wins on many tokens.
-DENSE_COST = {"cuda half": 5, "cuda": 80, "cpu": 150}
-# The dense weight gradient is computed in this many blocks of rows, so that it is never held whole.
-GRADIENT_BLOCKS = 2
+DENSE_COST = {"cuda half": 10, "cuda": 80, "cpu": 150}
 
 
 def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -57,7 +58,8 @@ def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], with_product: b
     if nnz == 0 or (is_exporting() and _is_symbolic(x.numel())):
         return False
     device, elements, tokens = "cuda" if x.is_cuda else "cpu", size[0] * size[1], x.numel() // size[1]
-    saving = tokens * nnz - elements * DENSIFY_COST - LAUNCH_COST[device]
+    sparse = tokens * (nnz + (size[0] + size[1]) * FEATURE_COST[device])
+    saving = sparse - elements * DENSIFY_COST - nnz * SCATTER_COST - LAUNCH_COST[device]
     return saving > 0 and (not with_product or 1000 * saving > tokens * elements * DENSE_COST[_precision(x, device)])
 
 
@@ -76,7 +78,11 @@ def _precision(x: Tensor, device: str) -> str:
 
 
 def _dense_weight(values: Tensor, base: Tensor | None, crow: Tensor, col: Tensor, size: tuple[int, int]) -> Tensor:
-    return ops.to_dense(crow, col, values, size) if base is None else ops.add(base, crow, col, values, size)
+    return _to_dense(crow, col, values, size) if base is None else _add(base, crow, col, values, size)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
 class _Densified(torch.autograd.Function):
@@ -88,34 +94,36 @@ class _Densified(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, values, base, crow, col)
         ctx.size = size
-        return F.linear(x, _dense_weight(values, base, crow, col, size), bias)
+        y = F.linear(x, _dense_weight(values, base, crow, col, size), bias)
+        # Autograd would forbid changing a view in place, as ReLU(inplace=True) does.
+        return y if x.dim() == 2 else y.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, values, base, crow, col = ctx.saved_tensors
-        needs = ctx.needs_input_grad
-        tokens, grads = x.reshape(-1, x.shape[-1]).conj(), grad.reshape(-1, grad.shape[-1]).contiguous()
-        of_values = _gradient_of_values(grads, tokens, crow, col, ctx.size) if needs[1] else None
-        of_x = (grads @ _dense_weight(values, base, crow, col, ctx.size).conj()).view(x.shape) if needs[0] else None
-        of_base = grads.T @ tokens if needs[2] else None
+        needs, size = ctx.needs_input_grad, ctx.size
+        grad = grad.contiguous()
+        tokens, grads = _as_rows(x).conj(), _as_rows(grad)
+        # The input's gradient takes a whole dense matrix, so beside it halves would save no memory.
+        of_values = _gradient_of_values(grads, tokens, crow, col, size, in_halves=not needs[0]) if needs[1] else None
+        of_x = grad @ _dense_weight(values, base, crow, col, size).conj() if needs[0] else None
+        of_base = grads.t() @ tokens if needs[2] else None
         of_bias = grads.sum(0) if needs[3] else None
         return of_x, of_values, of_base, of_bias, None, None, None
 
 
-def _gradient_of_values(grads: Tensor, tokens: Tensor, crow: Tensor, col: Tensor, size: tuple[int, int]) -> Tensor:
-    """`grads.T @ tokens` at the stored positions."""
-    (rows, cols), nnz = size, col.shape[0]
+def _gradient_of_values(
+    grads: Tensor, tokens: Tensor, crow: Tensor, col: Tensor, size: tuple[int, int], in_halves: bool
+) -> Tensor:
+    """`grads.T @ tokens` at the stored positions. With `in_halves`, that product is never held whole."""
+    (rows, cols), nnz, outputs = size, col.shape[0], grads.t()
     if not _dense_is_faster(tokens, nnz, size, with_product=True):
-        return ops.sampled_mm(crow, col, size, False, grads.T, tokens)
-    entries, step = torch.arange(nnz, device=col.device), -(-rows // GRADIENT_BLOCKS)
-
-    def from_block(start: int) -> Tensor:
-        # Where a block's entries begin is known only on the device, so its first and last rows take in all others.
-        stop = min(start + step, rows)
-        stretched = torch.cat([crow[:1], crow[start + 1 : stop], crow[-1:]])
-        return ops._gather(stretched, col, (stop - start, cols), False, 0, grads[:, start:stop].T @ tokens)
-
-    result = from_block(0)
-    for start in range(step, rows, step):
-        result = torch.where(entries >= crow[start], from_block(start), result)
-    return result
+        return ops.sampled_mm.default(crow, col, size, False, outputs, tokens)
+    # cuBLAS is fastest on aligned operands.
+    cut = rows // 2 if rows < 256 else rows // 256 * 128
+    if not in_halves or cut == 0:
+        return _gather(crow, col, size, False, 0, outputs @ tokens)
+    # Where the lower half's entries begin is known only on the device, so the rows at the cut take in all others.
+    upper = _gather(torch.cat([crow[:cut], crow[-1:]]), col, (cut, cols), False, 0, outputs[:cut] @ tokens)
+    lower = _gather(torch.cat([crow[:1], crow[cut + 1 :]]), col, (rows - cut, cols), False, 0, outputs[cut:] @ tokens)
+    return torch.where(torch.arange(nnz, device=col.device) < crow[cut], upper, lower)

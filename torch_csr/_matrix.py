@@ -1,7 +1,9 @@
 """CSRMatrix: a CSR matrix made of plain tensors, which torch.compile, torch.func and optimizers can handle."""
 
 import copy
+import inspect
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -187,10 +189,11 @@ class CSRMatrix:
                 f"this CSRMatrix was saved in format {state.get('format_version')}, "
                 f"but this release of torch_csr reads format {FORMAT_VERSION}"
             )
+        if missing := {"crow_indices", "col_indices", "values", "shape"} - state.keys():
+            raise ValueError(f"this stored CSRMatrix lacks {', '.join(sorted(missing))}")
         self._pattern = _pattern_from(state["crow_indices"], state["col_indices"], state["shape"])
         self._values = _checked_values(self._pattern, state["values"])
-        # torch.load's legacy format fills the tensors after it has built the objects.
-        if not hasattr(self._pattern.crow.untyped_storage(), "_torch_load_uninitialized"):
+        if not _loads_without_data():
             _validate(self)
 
     # The names by which pytree paths reach the indices.
@@ -218,6 +221,16 @@ def _validate(a: Operand) -> None:
     # While tracing there is nothing to look at; the kernels check each index that they use.
     if not torch.compiler.is_compiling() and a.device.type != "meta":
         validate(a)
+
+
+def _loads_without_data() -> bool:
+    """Whether torch.load has left the tensors unfilled: for good, or in its legacy format until the objects stand."""
+    legacy_load = torch.serialization._legacy_load.__code__
+    return (
+        torch.serialization._serialization_tls.skip_data
+        or torch._guards.active_fake_mode() is not None
+        or any(frame.f_code is legacy_load for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    )
 
 
 def _pattern_from(crow: Tensor, col: Tensor, shape: Sequence[int]) -> Pattern:

@@ -70,6 +70,11 @@ class SparseDelta(_layer.PatternLayer):
     @torch.no_grad()
     def merge(self) -> "SparseDelta":
         """Adds the values into the weight in place, after which the layer is `linear` alone. Returns `self`."""
+        if "weight" not in self.linear._parameters:
+            raise RuntimeError(
+                "SparseDelta.merge: the Linear computes its weight anew for each call, so the sum would be lost. "
+                "Remove its parametrization or pruning hook first"
+            )
         if not self._is_merged():
             weight, size = self.linear.weight, (self.out_features, self.in_features)
             overwritten = torch.ops.aten_csr._gather(self.crow_indices, self.col_indices, size, False, 0, weight)
@@ -96,6 +101,8 @@ class SparseDelta(_layer.PatternLayer):
         shape = state["overwritten"].shape if "overwritten" in state else (0,)
         if shape not in ((0,), state.get("values", self.values).shape):
             raise ValueError(f"overwritten has shape {tuple(shape)}, but must be empty or as long as values")
+        if shape != (0,):
+            _layer.check_weight_dtype("overwritten", state["overwritten"], self.overwritten)
         # A merged weight and what it overwrote make sense only together.
         if (self._is_merged() or shape != (0,)) and state and not {"linear.weight", "overwritten"} <= state.keys():
             raise ValueError("a part of a checkpoint can be saved and loaded only after unmerge()")
