@@ -7,8 +7,11 @@ python -m benchmarks.training --section delta paths  # `paths` is for tuning the
 import argparse
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
+from statistics import median
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -19,20 +22,26 @@ import torch_csr
 from benchmarks import harness, tables, targets, workloads
 from torch_csr import CSRMatrix, _linear
 from torch_csr._entries import coordinates
+from torch_csr._timing import seconds_per_call
 from torch_csr.nn import SparseDelta, SparseLinear
 
 WIDTH = 128
 LAYER = (4096, 11008)
 DENSITIES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5)
+ROUNDS, SLOW_ROUNDS = 9, 3
 
-_FREE = {"DENSIFY_COST": 0, "LAUNCH_COST": dict.fromkeys(_linear.LAUNCH_COST, 0)}
-_DENSE = _FREE | {"DENSE_COST": dict.fromkeys(_linear.DENSE_COST, 0)}
-# Constants that force each of the layers' paths.
-PATHS = {
-    "sparse path": {"DENSIFY_COST": 10**9},
-    "dense path": _DENSE,
-    "dense, whole gradient": _DENSE | {"GRADIENT_BLOCKS": 1},
-    "dense, sampled gradient": _FREE | {"DENSE_COST": dict.fromkeys(_linear.DENSE_COST, 1000)},
+_FREE = {"DENSIFY_COST": 0, "SCATTER_COST": 0, "LAUNCH_COST": dict.fromkeys(_linear.LAUNCH_COST, 0)}
+
+
+def _forcing(constants: dict[str, Any]) -> Callable[[], Any]:
+    return partial(patch.multiple, _linear, **constants)
+
+
+# What is in force while a contestant of this name runs.
+SETTINGS = {
+    "sparse path": _forcing({"DENSIFY_COST": 10**9}),
+    "dense path": _forcing(_FREE | {"DENSE_COST": dict.fromkeys(_linear.DENSE_COST, 0)}),
+    "dense, sampled gradient": _forcing(_FREE | {"DENSE_COST": dict.fromkeys(_linear.DENSE_COST, 10**9)}),
 }
 
 
@@ -60,9 +69,29 @@ class Bench(harness.Report):
                 return False
         return True
 
-    def forced(self, path: str, call: Callable[[], object]) -> float | None:
-        with patch.multiple(_linear, **PATHS[path]):
-            return self.time(call)
+    def race(self, calls: dict[str, Callable[[], object]], **settings: Callable[[], Any]) -> dict[str, tables.Cell]:
+        """Microseconds per call: medians over rounds in which the contestants take turns.
+
+        Steps this short wait for the host, whose speed drifts by more than the contestants differ.
+        """
+
+        def run(name: str, count: int) -> float:
+            with (SETTINGS | settings).get(name, nullcontext)():
+                return seconds_per_call(calls[name], self.device, count)
+
+        estimates = {}
+        for name in calls:
+            try:
+                run(name, 1)
+                estimates[name] = run(name, 1)
+            except Exception as error:
+                self.failed(error)
+        is_slow = max(estimates.values(), default=0) > self.budget
+        counts = {name: max(int(self.budget / 3 / each), 1 if is_slow else 4) for name, each in estimates.items()}
+        rounds = [{name: run(name, counts[name]) for name in counts} for _ in range(SLOW_ROUNDS if is_slow else ROUNDS)]
+        return {
+            name: round(median(each[name] for each in rounds) * 1e6, 2) if name in counts else None for name in calls
+        }
 
 
 def gradients(bench: Bench) -> None:
@@ -93,8 +122,9 @@ def _gradient_cells(bench: Bench, a: Tensor) -> dict[str, tables.Cell]:
         # The first step, which also builds the transpose. The operands and the incoming gradient count too.
         operands = sum(each.nbytes for each in (m.crow_indices(), m.col_indices(), values, b))
         cells["peak / operands"] = (harness.peak_bytes(ours, bench.device) + operands + grad.nbytes) / operands
-    cells["stock"] = bench.time(stock)
-    cells["ours"] = bench.time(ours) if cells["stock"] is None or bench.agree(ours, stock, 1e-3) else None
+    cells |= bench.race({"stock": stock, "ours": ours})
+    if cells["stock"] is not None and not bench.agree(ours, stock, 1e-3):
+        cells["ours"] = None
     return cells
 
 
@@ -120,10 +150,8 @@ def geometric(bench: Bench) -> None:
             F.cross_entropy(*forward(), labels).backward()
             optimizer.step()
 
-        stock, expected = bench.time(step), [each.detach() for each in forward()]
-        with torch_csr.enabled():
-            ours = bench.time(step) if bench.agree(forward, lambda: expected, 1e-3) else None
-        table.add(name, {"stock": stock, "ours": ours})
+        right = bench.agree(torch_csr.enabled()(forward), forward, 1e-3)
+        table.add(name, bench.race({"stock": step, "ours": step}, ours=torch_csr.enabled) if right else {"ours": None})
 
 
 class IndexPutDelta(nn.Module):
@@ -174,7 +202,7 @@ def delta(bench: Bench) -> None:
                 times.add(case, {"ours": None})
                 continue
             steps = {name: _adamw_step(each, x, grad) for name, each in contestants.items()}
-            times.add(case, {name: bench.time(step) for name, step in steps.items()})
+            times.add(case, bench.race(steps))
             if bench.has_memory_stats:
                 memory.add(case, {name: harness.peak_bytes(step, bench.device) / 1e6 for name, step in steps.items()})
 
@@ -193,10 +221,9 @@ def linear(bench: Bench) -> None:
         right = bench.agree(lambda: [sparse(x)], lambda: [dense(x)], 0.02)
         for recording in (False, True):
             with torch.set_grad_enabled(recording):
-                cells = {
-                    "dense": bench.time(lambda: dense(x)),
-                    "ours": bench.time(lambda: sparse(x)) if right else None,
-                }
+                cells = (
+                    bench.race({"dense": partial(dense, x), "ours": partial(sparse, x)}) if right else {"ours": None}
+                )
             table.add(f"{count} tokens, {'with autograd' if recording else 'no_grad'}", cells)
 
 
@@ -209,8 +236,10 @@ def densities(bench: Bench) -> None:
         dense, sparse = _pruned(bench, density)
         for count, measured in ratios.items():
             x = bench.tokens(count, bench.layer[1])
-            cells = {"dense": bench.time(lambda: dense(x)), "ours": bench.time(lambda: sparse(x))}
-            cells |= {path: bench.forced(path, lambda: sparse(x)) for path in ("sparse path", "dense path")}
+            cells = {"dense": bench.time(partial(dense, x)), "ours": bench.time(partial(sparse, x))}
+            for path in ("sparse path", "dense path"):
+                with SETTINGS[path]():
+                    cells[path] = bench.time(partial(sparse, x))
             table.add(f"{density:.1%}, {count} tokens", cells)
             if cells["dense"] and cells["ours"]:
                 measured.append((density, cells["ours"] / cells["dense"]))
@@ -237,8 +266,7 @@ def paths(bench: Bench) -> None:
         for count in (128, 512, 2048):
             x, grad = bench.tokens(count, bench.layer[1]).requires_grad_(), bench.tokens(count, bench.layer[0])
             call = partial(_both_passes, layer, x, grad)
-            cells = {"ours": bench.time(call)} | {path: bench.forced(path, call) for path in PATHS}
-            table.add(f"{density:.1%}, {count} tokens", cells)
+            table.add(f"{density:.1%}, {count} tokens", bench.race(dict.fromkeys(["ours", *SETTINGS], call)))
 
 
 SECTIONS = {section.__name__: section for section in (gradients, delta, linear, densities, paths, geometric)}

@@ -86,7 +86,8 @@ def test_what_we_do_not_handle_is_as_before(device, name):
             result = LEFT_TO_PYTORCH[name](x)
         except RuntimeError:
             return "raises"
-        return result.layout, result.to_dense().tolist()
+        # PyTorch's CSR addmm on CUDA can leave a subnormal in place of a zero; the true values are whole numbers.
+        return result.layout, result.to_dense().round(decimals=3).tolist()
 
     x = densify(random_sparse(4, 4, 0.6)).to(device)
     stock = outcome()

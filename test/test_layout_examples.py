@@ -24,13 +24,16 @@ def test_evolution_fits_the_curve(capsys, device):
 
 def test_wide_sparse_nets_compute_what_dense_ones_do(device):
     evolution = differential_evolution.Evolution(device, points=50, widen=4, density=0.25, fuse=False)
-    first, _ = evolution.run(seed=0, generations=0)
+    evolution.run(seed=0, generations=0)
+    first = evolution.losses.clone()
     last, _ = evolution.run(seed=0, generations=30)
     parameters, h = evolution.population[evolution.best][0].split(evolution.sizes), evolution.x
     for layer, weights, biases in zip(evolution.layers, parameters[::2], parameters[1::2]):
         output = layer.with_values(weights).to_dense() @ h + biases[:, None]
         h = output.relu()
-    assert last < first and evolution.layers[1].nnz < 16 * 32 / 2
+    # The best member may well stay the best for 30 generations, but none gets worse.
+    assert (evolution.losses <= first).all() and evolution.losses.sum() < first.sum()
+    assert evolution.layers[1].nnz < 16 * 32 / 2
     assert_equal((output - evolution.target).square().mean(), torch.tensor(last), rtol=1e-3)
 
 
