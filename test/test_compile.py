@@ -196,6 +196,7 @@ def _step_results(model, call, x):
 def path(request, monkeypatch):
     if request.param == "dense":
         monkeypatch.setattr(_linear, "DENSIFY_COST", 0)
+        monkeypatch.setattr(_linear, "SCATTER_COST", 0)
         monkeypatch.setattr(_linear, "LAUNCH_COST", {"cpu": 0, "cuda": 0})
 
 
