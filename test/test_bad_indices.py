@@ -109,6 +109,11 @@ def test_an_uninitialised_tensor_is_zero(device, layout):
         assert_equal(a.t().to_dense(), zeros.t())
         assert_equal(ones(a, 2, 3) + a, zeros + 1)
         assert_equal(a @ ones(a, 3, 3), zeros)
+    batch = torch.empty(2, 2, 3, layout=layout, device=device)
+    parts(batch)[0].fill_(-12345)
+    item = batch[1]
+    with overridden():
+        assert_equal(item.to_dense(), zeros)
 
 
 def assert_device_assertions(pairs):

@@ -35,12 +35,10 @@ at::Tensor make_sparse_tensor(const ops::Compressed& a) {
 }
 
 // torch.empty leaves crow uninitialised, and PyTorch's kernels never read it where there are no entries. Its
-// contents cannot tell it from a malformed one, so this goes by origin: a fresh int64 array that no Python
+// contents cannot tell it from a malformed one, so this goes by origin: an int64 array that no Python
 // code has handed in.
 bool may_be_uninitialised(const at::Tensor& crow) {
-  return crow.scalar_type() == at::kLong && crow.is_contiguous() &&
-         crow.storage().nbytes() == crow.nbytes() &&
-         crow.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
+  return crow.scalar_type() == at::kLong && crow.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
 }
 
 }  // namespace
