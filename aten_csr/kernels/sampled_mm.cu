@@ -14,52 +14,79 @@ struct SampledPlan {
   int group_log2, group_entries;
   int tile_entries;  // For each block, or 0 to follow the rows.
   int row_parts;     // The warps that share a row.
+
+  __device__ int warp_entries() const { return (kWarp >> group_log2) * group_entries; }
 };
 
+// How to read `x` or `y` an element at a time with any strides.
 template <typename T>
-struct One {
+struct StridedRows {
+  using Offset = int64_t;
   static constexpr int kSize = 1;
-  T items[1];
+  struct Unit {
+    T items[1];
+  };
+
+  __device__ static Offset offset_of(const Strided& view, int64_t matrix, int64_t row) {
+    return matrix * view.batch_stride + row * view.row_stride;
+  }
+  __device__ static Unit load(const Strided& view, Offset row, Offset k) {
+    return load_cached(static_cast<const Unit*>(view.data) + row + k * view.col_stride);
+  }
+};
+
+// The same, 16 bytes at a time. Its 32-bit offsets keep the loop within the registers.
+template <typename T>
+struct PackedRows {
+  using Offset = uint32_t;
+  using Unit = Pack<T>;
+  static constexpr int kSize = Unit::kSize;
+
+  static bool can_read(const Strided& view, int64_t batch, int64_t rows, int64_t depth) {
+    const int64_t extent = batch * view.batch_stride + rows * view.row_stride + depth;
+    return has_packed_rows(view, depth, sizeof(T)) && extent / kSize <= INT32_MAX;
+  }
+  __device__ static Offset offset_of(const Strided& view, int64_t matrix, int64_t row) {
+    return static_cast<uint64_t>(matrix * view.batch_stride + row * view.row_stride) / kSize;
+  }
+  __device__ static Unit load(const Strided& view, Offset row, Offset k) {
+    return load_cached(static_cast<const Unit*>(view.data) + (row + k));
+  }
 };
 
 // The dot products of a group's entries, each returned to the member that passed its two rows.
-template <typename T, typename Unit>
-__device__ __forceinline__ Acc<T> dot_products(const SampledProduct& p, const SampledPlan& plan,
-                                               const Unit* own_x, const Unit* own_y) {
+template <typename T, typename Rows, typename Offset = typename Rows::Offset>
+__device__ __forceinline__ Acc<T> dot_products(const SampledProduct& p, const SampledPlan& plan, Offset own_x,
+                                               Offset own_y) {
   const int group = 1 << plan.group_log2, member = threadIdx.x & (group - 1), leader = lane_id() - member;
-  const int64_t units = p.depth / Unit::kSize;
-  const int64_t x_step = Unit::kSize == 1 ? p.x.col_stride : 1,
-                y_step = Unit::kSize == 1 ? p.y.col_stride : 1;
-  const auto add = [&](Acc<T>& sum, const Unit& left, const Unit& right) {
+  const Offset units = static_cast<uint64_t>(p.depth) / Rows::kSize;
+  const auto add = [&](Acc<T>& sum, const auto& left, const auto& right) {
 #pragma unroll
-    for (int j = 0; j < Unit::kSize; ++j)
+    for (int j = 0; j < Rows::kSize; ++j)
       sum = multiply_add(widen(left.items[j]), widen(right.items[j]), sum);
   };
-  const Unit* first_x = shuffle(own_x, lane_id() / kTogether * kTogether);
-  const unsigned strays = __ballot_sync(kAllLanes, member < plan.group_entries && own_x != first_x);
   Acc<T> result{};
 #pragma unroll 1
   for (int first = 0; first < plan.group_entries; first += kTogether) {
-    const Unit *x[kTogether], *y[kTogether];
+    Offset x[kTogether], y[kTogether];
     Acc<T> sums[kTogether] = {};
 #pragma unroll
-    for (int u = 0; u < kTogether; ++u) y[u] = shuffle(own_y, leader + first + u);
-    if (strays == 0) {
-      x[0] = shuffle(own_x, leader + first);
+    for (int u = 0; u < kTogether; ++u) {
+      x[u] = shuffle(own_x, leader + first + u);
+      y[u] = shuffle(own_y, leader + first + u);
+    }
+    if (__all_sync(kAllLanes, x[0] == x[1] && x[0] == x[2] && x[0] == x[3])) {
 #pragma unroll 1
-      for (int64_t k = member; k < units; k += group) {
-        const Unit left = load_cached(x[0] + k * x_step);
+      for (Offset k = member; k < units; k += group) {
+        const auto left = Rows::load(p.x, x[0], k);
 #pragma unroll
-        for (int u = 0; u < kTogether; ++u) add(sums[u], left, load_cached(y[u] + k * y_step));
+        for (int u = 0; u < kTogether; ++u) add(sums[u], left, Rows::load(p.y, y[u], k));
       }
     } else {
-#pragma unroll
-      for (int u = 0; u < kTogether; ++u) x[u] = shuffle(own_x, leader + first + u);
 #pragma unroll 1
-      for (int64_t k = member; k < units; k += group) {
+      for (Offset k = member; k < units; k += group) {
 #pragma unroll
-        for (int u = 0; u < kTogether; ++u)
-          add(sums[u], load_cached(x[u] + k * x_step), load_cached(y[u] + k * y_step));
+        for (int u = 0; u < kTogether; ++u) add(sums[u], Rows::load(p.x, x[u], k), Rows::load(p.y, y[u], k));
       }
     }
     // Two exchanges leave member m with sum m % 4 alone, which then takes one shuffle a level.
@@ -94,36 +121,43 @@ __device__ __forceinline__ EntryTile follow_rows(const Csr& a, int64_t matrix, i
   return {matrix, entries, {row_of(entries.begin), row_of(entries.end - 1)}, crow + 1};
 }
 
-template <typename T, typename Unit>
+// The entries from which this warp takes its first round.
+__device__ __forceinline__ EntryTile find_warp_tile(const Csr& a, const SampledPlan& plan) {
+  if (plan.tile_entries > 0) {
+    EntryTile tile = find_entry_tile(a, plan.tile_entries);
+    tile.entries.begin += warp_id() * plan.warp_entries();
+    return tile;
+  }
+  const int64_t warp = grid_thread() / kWarp, sweep = warp / a.rows, matrix = sweep / plan.row_parts;
+  if (matrix >= a.batch) return {};
+  return follow_rows(a, matrix, warp % a.rows, sweep % plan.row_parts, plan.row_parts);
+}
+
+template <typename T, typename Rows>
 __global__ void __launch_bounds__(kMostThreads)
     sampled_kernel(const SampledProduct p, const SampledPlan plan, Acc<T> alpha, Acc<T> beta, bool scales) {
+  // In shared memory, it takes no registers from the loop below.
+  __shared__ EntryTile tiles[kMostThreads / kWarp];
+  const EntryTile found = find_warp_tile(p.a, plan);
+  if (lane_id() == 0) tiles[warp_id()] = found;
+  __syncwarp();
+  const EntryTile& tile = tiles[warp_id()];
   const int member = threadIdx.x & ((1 << plan.group_log2) - 1);
-  const int warp_entries = (kWarp >> plan.group_log2) * plan.group_entries;
+  const int stride = plan.warp_entries() * (plan.tile_entries > 0 ? kThreads / kWarp : 1);
   bool valid = true;
-  EntryTile tile{};
-  int stride = warp_entries;
-  if (plan.tile_entries > 0) {
-    tile = find_entry_tile(p.a, plan.tile_entries);
-    tile.entries.begin += warp_id() * warp_entries;
-    stride *= kThreads / kWarp;
-  } else {
-    const int64_t warp = grid_thread() / kWarp, sweep = warp / p.a.rows, matrix = sweep / plan.row_parts;
-    if (matrix < p.a.batch)
-      tile = follow_rows(p.a, matrix, warp % p.a.rows, sweep % plan.row_parts, plan.row_parts);
-  }
   for (int64_t base = tile.entries.begin; base < tile.entries.end; base += stride) {
     // Each entry is located by one member, which also writes its result. Spare members repeat the last entry.
     const int64_t place = base + (lane_id() >> plan.group_log2) * plan.group_entries + member;
     const int64_t entry = smaller(place, tile.entries.end - 1), col = p.a.col_of(tile.matrix)[entry];
     valid &= in_range(col, p.a.cols);
-    Acc<T> result =
-        dot_products<T>(p, plan, reinterpret_cast<const Unit*>(p.x.at<T>(tile.matrix, tile.row_of(entry))),
-                        reinterpret_cast<const Unit*>(p.y.at<T>(tile.matrix, valid ? col : 0)));
-    if (member >= plan.group_entries || place != entry) continue;
+    Acc<T> result = dot_products<T, Rows>(p, plan, Rows::offset_of(p.x, tile.matrix, tile.row_of(entry)),
+                                          Rows::offset_of(p.y, tile.matrix, valid ? col : 0));
+    __syncwarp();
+    if (member >= plan.group_entries || place >= tile.entries.end) continue;
     if (scales) result = alpha * result;
     if (p.a.values != nullptr)
-      result = multiply_add(beta, widen(p.a.values_of<T>(tile.matrix)[entry]), result);
-    static_cast<T*>(p.out)[tile.matrix * p.a.nnz + entry] = narrow<T>(result);
+      result = multiply_add(beta, widen(p.a.values_of<T>(tile.matrix)[place]), result);
+    static_cast<T*>(p.out)[tile.matrix * p.a.nnz + place] = narrow<T>(result);
   }
   assert_indices(valid);
   assert_rows(p.a);
@@ -133,11 +167,9 @@ SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
   const int64_t entries = a.batch * a.nnz, mean_row = a.nnz / a.rows;
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMostThreads;
   const int narrow_log2 = units <= 4 ? 2 : 3;
-  if (mean_row >= 128 && a.cols <= 64 * mean_row && a.rows >= kWarp && entries >= 4 * device_threads) {
-    const int64_t wanted = device_threads / (a.batch * a.rows * kWarp);
-    const int parts = std::clamp<int64_t>(wanted, 1, mean_row / 128);
-    if (a.batch * a.rows * kWarp * parts * 4 >= 3 * device_threads)
-      return {narrow_log2, 1 << narrow_log2, 0, parts};
+  if (mean_row >= 128 && a.cols <= 64 * mean_row && a.rows >= kWarp && entries >= 8 * device_threads) {
+    return {narrow_log2, 1 << narrow_log2, 0,
+            static_cast<int>(std::min<int64_t>(ceil_div(mean_row, 192), INT32_MAX))};
   }
   if (entries >= 2 * device_threads) {
     const int rounds = entries >= 512 * device_threads ? 16 : entries >= 32 * device_threads ? 4 : 1;
@@ -151,13 +183,13 @@ SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
   return {group_log2, kTogether, (kThreads >> group_log2) * kTogether};
 }
 
-template <typename T, typename Unit>
+template <typename T, typename Rows>
 void launch(const SampledProduct& p, const Queue& queue) {
-  const SampledPlan plan = plan_sampled(p.a, p.depth / Unit::kSize, queue);
+  const SampledPlan plan = plan_sampled(p.a, p.depth / Rows::kSize, queue);
   const bool by_rows = plan.tile_entries == 0;
   const int64_t blocks = by_rows ? ceil_div(p.a.batch * p.a.rows * plan.row_parts * kWarp, kMostThreads)
                                  : count_entry_tiles(p.a, plan.tile_entries);
-  sampled_kernel<T, Unit><<<grid_size(blocks), by_rows ? kMostThreads : kThreads, 0, queue.stream>>>(
+  sampled_kernel<T, Rows><<<grid_size(blocks), by_rows ? kMostThreads : kThreads, 0, queue.stream>>>(
       p, plan, number_as<Acc<T>>(p.alpha), number_as<Acc<T>>(p.beta), !p.alpha.is_one());
 }
 
@@ -167,11 +199,12 @@ void sampled_mm(const SampledProduct& p, const Queue& queue) {
   dispatch_multipliable(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if constexpr (kIsRealFloat<T>) {
-      if (has_packed_rows(p.x, p.depth, sizeof(T)) && has_packed_rows(p.y, p.depth, sizeof(T))) {
-        return launch<T, Pack<T>>(p, queue);
+      if (PackedRows<T>::can_read(p.x, p.a.batch, p.a.rows, p.depth) &&
+          PackedRows<T>::can_read(p.y, p.a.batch, p.a.cols, p.depth)) {
+        return launch<T, PackedRows<T>>(p, queue);
       }
     }
-    launch<T, One<T>>(p, queue);
+    launch<T, StridedRows<T>>(p, queue);
   });
 }
 
