@@ -43,10 +43,23 @@ def npz(**changes):
         GENERAL.rstrip(),
         GENERAL.replace("\n", "\r\n")[:-1],
         GENERAL + "\n\n",
+        GENERAL.replace("1 1 1", "% one, two\n1 1 1") + "% the end\n",
         "\ufeff" + GENERAL,
         gzip.compress(GENERAL.upper().encode(), mtime=0),
     ],
-    ids=["plain", "upper", "lower", "crlf", "fortran", "no-last-newline", "ends-in-cr", "blank-lines", "bom", "gzip"],
+    ids=[
+        "plain",
+        "upper",
+        "lower",
+        "crlf",
+        "fortran",
+        "no-last-newline",
+        "ends-in-cr",
+        "blank-lines",
+        "late-comments",
+        "bom",
+        "gzip",
+    ],
 )
 def test_spellings(load, content):
     assert_equal(densify(load(content)), torch.tensor([[1, 0, 20.5], [-1.5, 0, 0]], dtype=torch.float64))
@@ -67,6 +80,11 @@ def test_spellings(load, content):
 )
 def test_fields_and_symmetries(load, text, expected):
     assert_equal(densify(load(BANNER + text)), torch.from_numpy(np.array(expected)))
+
+
+def test_values_that_are_not_finite(load):
+    a = load(BANNER + "coordinate real general\n1 3 3\n1 1 NaN\n1 2 -INF\n1 3 +Infinity")
+    assert_equal(a.values(), torch.tensor([torch.nan, -torch.inf, torch.inf], dtype=torch.float64))
 
 
 def test_a_file_of_several_chunks(load, monkeypatch):
@@ -113,6 +131,11 @@ def test_a_file_cut_anywhere_is_refused(load):
         (BANNER + "coordinate real symmetric\n2 3 1\n1 1 1\n", "square"),
         (BANNER + "coordinate quaternion general\n2 2 1\n1 1 1\n", "quaternion"),
         (BANNER + "coordinate real general\n2 2 1\n1 1 1,5\n", "comma"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1 1.5x7\n", "b'x' among"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1 1inf\n", "b'inf' among"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1 1.5-100\n", "a sign stands"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1 1.5+100\n", "a sign stands"),
+        (BANNER + "coordinate real general\n2 2 1\n1 1.5 3\n", "no integer"),
         (BANNER + "coordinate real general\n2 2 1\n1 1 1.5E-", "inside a number"),
         (BANNER + "coordinate integer general\n2 2 1\n1 1 1.5\n", "promises integers"),
         (BANNER + "array real symmetric\n2 2\n1\n2\n\n\n", "truncated"),

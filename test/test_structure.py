@@ -145,6 +145,14 @@ def test_a_csr_matrix_with_batched_values_stays_one(device):
         assert_equal(result.to_dense(), expected)
 
 
+def test_a_shape_may_be_computed_from_the_indices(device):
+    index, values = torch.tensor([[0, 2], [1, 0]], device=device), torch.tensor([1.0, 2.0], device=device)
+    expected = torch.tensor([[0.0, 0, 1], [2, 0, 0]])
+    for shape in (index.amax(0) + 1, tuple(index.amax(0) + 1)):
+        assert_equal(densify(torch_csr.from_edges(*index.t(), values, shape)), expected)
+        assert_equal(torch_csr.edges_to_dense(index, values, shape), expected)
+
+
 def test_arguments_of_the_wrong_kind():
     a = random_sparse(3, 4)
     with pytest.raises(TypeError, match="tensor or a list"):

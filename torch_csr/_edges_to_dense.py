@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _layout_rules  # noqa: F401
-from ._parts import describe
+from ._parts import as_size, describe
 from ._rule import transforms_active
 
 ops = torch.ops.aten_csr
@@ -28,6 +28,7 @@ def edges_to_dense(
     """
     if not isinstance(index, Tensor) or not isinstance(values, Tensor):
         raise TypeError(f"edges_to_dense: expected two tensors, but got {describe(index)} and {describe(values)}")
+    shape = [as_size(size) for size in shape]
     target = None if device is None else torch.device(device)
     tracked = (
         transforms_active() or forward_ad._current_level >= 0 or (values.requires_grad and torch.is_grad_enabled())

@@ -22,6 +22,13 @@ CHUNK_BYTES = 1 << 24
 # Fortran writes 1.5D+02, which SciPy would read as 1.5.
 EXPONENT_LETTERS = bytes.maketrans(b"dDE", b"eee")
 NO_INTEGER = re.compile(rb"\.\d*[1-9]|e")
+COMMENT = re.compile(rb"%[^\n]*")
+NUMBER_BYTES = b"0123456789.+-e \t\r\n\f\v"
+NOT_FINITE = re.compile(rb"(?i)(?<![\w.])(?:nan|inf(?:inity)?)(?![\w.])")
+# SciPy would end the number before the sign. Fortran writes 1.5-100 so, when an exponent leaves no room for its letter.
+INNER_SIGNS = (re.compile(rb"-(?<=[\d.]-)"), re.compile(rb"\+(?<=[\d.]\+)"))
+# Of "1 1.5 3" SciPy would take .5 for the value.
+FRACTIONAL_COLUMN = re.compile(rb"\n[ \t]*\d+[ \t]+\d+[.e]")
 # What NumPy, SciPy and the decompressors raise for a damaged file.
 DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, EOFError, RuntimeError, AttributeError)
 DAMAGED_ARCHIVE = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
@@ -107,6 +114,8 @@ def _read_matrix_market(stream: io.BufferedIOBase, scipy: Any) -> Any:
     while chunk := stream.read(CHUNK_BYTES) + stream.readline(CHUNK_BYTES):
         _require_memory(rows, 0, what, text.tell())
         chunk = _plain_numbers(chunk, integers=banner[3].endswith(b"integer"))
+        if is_coordinate and (found := FRACTIONAL_COLUMN.search(b"\n" + chunk)):
+            raise ValueError(f"the file is damaged: an index is no integer in the line {found[0].strip().decode()}...")
         text.write(chunk)
         # SciPy notices missing entries behind blank lines, except in a symmetric array.
         lines += chunk.count(b"\n") if is_coordinate else sum(bool(line.strip()) for line in chunk.splitlines())
@@ -123,9 +132,15 @@ def _read_matrix_market(stream: io.BufferedIOBase, scipy: Any) -> Any:
 
 def _plain_numbers(lines: bytes, integers: bool) -> bytes:
     """Whole lines, respelled for SciPy, which refuses a plus sign and silently ends a number at an odd character."""
+    if b"%" in lines:
+        lines = COMMENT.sub(b"", lines)
     if b"\0" in lines or b"," in lines:
         raise ValueError("the file is damaged: there is a comma or a NUL byte among its numbers")
+    if any(sign.search(lines) for sign in INNER_SIGNS):
+        raise ValueError("the file is damaged: a sign stands inside a number, without the letter of an exponent")
     lines = lines.translate(EXPONENT_LETTERS, b"+")
+    if lines.translate(None, NUMBER_BYTES) and (odd := NOT_FINITE.sub(b"", lines).translate(None, NUMBER_BYTES)):
+        raise ValueError(f"the file is damaged: there is {odd[:20]!r} among its numbers")
     if integers and (b"." in lines or b"e" in lines) and (found := NO_INTEGER.search(lines)):
         raise ValueError(f"the header promises integers, but a number holds {found[0].decode()!r}")
     if lines.rstrip().endswith((b"e", b"e-")):

@@ -1,6 +1,7 @@
 """Takes a sparse operand apart and puts a result together, differentiably and in O(entries)."""
 
 import math
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, Union
 
 import torch
@@ -50,6 +51,11 @@ def is_sparse(operand: object) -> bool:
 
 def describe(operand: object) -> str:
     return f"a tensor of layout {operand.layout}" if isinstance(operand, Tensor) else type(operand).__name__
+
+
+def as_size(size: Any) -> Any:
+    """One size of a shape, which users often have as a tensor: `index.max() + 1`."""
+    return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)
 
 
 def unpack(a: Operand) -> Parts:

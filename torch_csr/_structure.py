@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _layout_rules  # noqa: F401
 from ._entries import reorder
 from ._functional import recompress
-from ._parts import Kind, Parts, describe, rebuild, to_torch, unpack
+from ._parts import Kind, Parts, as_size, describe, rebuild, to_torch, unpack
 
 ops = torch.ops.aten_csr
 
@@ -36,7 +36,7 @@ def from_edges(
             f"from_edges: for shape {tuple(shape)} = (rows, columns, *dense sizes) and row of shape {list(row.shape)} "
             f"= [E], values must be [E, *dense sizes], but has shape {list(values.shape)}"
         )
-    size = (shape[0], shape[1])
+    size = (as_size(shape[0]), as_size(shape[1]))
     crow, new_col, order, slots = ops._compress(row, col, size, index_dtype)
     # Sorted edges come with no `order`. This call also checks `reduce` and the device.
     reduced = ops._reduce_runs(values, order, slots, len(new_col), reduce)
