@@ -210,6 +210,13 @@ def test_compiled_layers(path, device):
     assert counter.frame_count == 1
 
 
+def test_a_compiled_first_layer(path, device):
+    model, x = _model(device), torch.randn(2, 9, 10, device=device)
+    model[1] = torch.nn.ReLU(inplace=True)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(*(torch.autograd.grad(call(x).sum(), model[0].values) for call in (compiled, model)))
+
+
 def test_compiled_layers_follow_a_loaded_pattern(device):
     model, other, x = _model(device), _model(device), torch.randn(3, 10, device=device)
     _step_results(model, model, x)

@@ -111,7 +111,11 @@ def test_operators(device):
     dense = m.to_dense()
     assert_close((m + x, x + m, m - x, x - m), (dense + x, dense + x, dense - x, x - dense))
     assert_close((m @ x.T, x.T @ m, torch.matmul(m, x[0])), (dense @ x.T, x.T @ dense, dense @ x[0]))
-    assert_close(torch_csr.add(x, m, alpha=torch.tensor(2.0)), x + 2 * dense)
+    for two in (
+        torch.tensor(2.0),
+        *(torch.tensor([2], dtype=dtype).numpy()[0] for dtype in (torch.float32, torch.int8)),
+    ):
+        assert_close(torch_csr.add(x, m, alpha=two), x + 2 * dense)
     with pytest.raises(TypeError, match="out must be a dense tensor"):
         torch_csr.add(x, m, out=m.to_torch())
     with pytest.raises(TypeError, match="unsupported operand"):

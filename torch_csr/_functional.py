@@ -145,8 +145,11 @@ def _require_dense(operation: str, name: str, operand: object) -> None:
 
 
 def _number(factor: Any) -> Any:
-    """Dense operators take a constant tensor without dimensions for a number. The dispatcher refuses any other."""
-    return factor.item() if isinstance(factor, Tensor) and factor.dim() == 0 and not factor.requires_grad else factor
+    """Dense operators take NumPy scalars and constant 0-d tensors for numbers. The dispatcher refuses them."""
+    if isinstance(factor, (int, float, complex)):
+        return factor
+    is_scalar = getattr(factor, "shape", None) == () and not getattr(factor, "requires_grad", False)
+    return factor.item() if is_scalar else factor
 
 
 def _matrix_parts(operation: str, a: Operand) -> Parts:
