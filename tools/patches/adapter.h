@@ -5,6 +5,7 @@
 #include <ATen/SparseCsrTensorUtils.h>
 #include <ATen/core/op_registration/adaption.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/util/accumulate.h>
 
 #include "aten_csr/backend.h"
@@ -51,6 +52,8 @@ inline Sparse sparse_operand(const at::Tensor& a, at::ScalarType dtype) {
   const at::ScalarType index = s.col.scalar_type();
   TORCH_CHECK(s.crow.scalar_type() == index && (index == at::kInt || index == at::kLong),
               "The indices of a sparse tensor must be all int32 or all int64");
+  // at::empty leaves the compressed indices uninitialised, and the kernels would take them for malformed.
+  if (s.nnz == 0) s.crow = at::zeros_like(s.crow);
   return s;
 }
 

@@ -24,6 +24,11 @@ class TestCsrToDense(TestCase):
         x = torch.sparse_csr_tensor(crow, col, values, (1, 2)).to_dense()
         self.assertEqual(x.view(torch.int32)[0], values.view(torch.int32))
 
+    def test_uninitialised_is_zero(self, device):
+        a = torch.empty(3, 4, layout=torch.sparse_csr, device=device)
+        a.crow_indices().fill_(-1)
+        self.assertEqual(a.to_dense(), torch.zeros(3, 4, device=device))
+
     def test_blocks_fall_back(self, device):
         x = torch.eye(4, device=device)
         self.assertEqual(x.to_sparse_bsr((2, 2)).to_dense(), x)
