@@ -129,7 +129,8 @@ def test_each_patch_adds_kernels_tests_and_figures(patched):
     for number in range(len(upstream.SERIES)):
         added = added_by(patched, number)
         assert {path.parent for path in added} == {patched / upstream.DESTINATION, patched / "test"}
-        assert not any('#include "' in path.read_text() or "TORCH_LIBRARY" in path.read_text() for path in added)
+        foreign = ('#include "', "TORCH_LIBRARY", "torch_csr", "pip install", "`ops`", "cpu::")
+        assert [(path.name, text) for path in added for text in foreign if text in path.read_text()] == []
     log = " ".join(git(patched, "log", "--format=%B").split())
     assert log.count("4.00x in the geometric mean of 2 cases, 2.00x at worst (one)") == 3
     assert all(f"pytorch/pytorch#{issue}" in log for issue in (59104, 59101, 59058, 58899, 59099))

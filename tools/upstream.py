@@ -27,6 +27,16 @@ HALF_OPERATORS = "// These kernels use CUDA's half types rather than at::Half, a
     f"#undef __CUDA_NO_{part}__\n"
     for part in ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
 )
+# Patterns for what only makes sense in the extension, and what stands in their place in PyTorch.
+REWORDED = {
+    r"(?s)\nnamespace cpu \{.*?// namespace cpu\n": "",
+    r"(?s)\[\[noreturn\]\] inline void refuse_device.*": "}  // namespace aten_csr\n",
+    r"What `cpu` and `cuda` each implement, declared once": "The host functions of the CSR kernels",
+    r"`ops`": "ATen",
+    r"torch_csr\.validate": "check_invariants=True",
+    r" with torch_csr\.canonicalize": "",
+    r'"torch_csr': '"aten_csr',
+}
 
 
 class Misfit(Exception):
@@ -128,7 +138,8 @@ def upstream_text(path: Path) -> str:
         return f"#include <{upstream_path(ROOT / found[1]).relative_to('aten/src').as_posix()}>"
 
     text = OWN_INCLUDE.sub(include, path.read_text())
-    text = text.replace("torch_csr.validate names it", "check_invariants=True names it")
+    for pattern, replacement in REWORDED.items():
+        text = re.sub(pattern, replacement, text)
     return f"{HALF_OPERATORS}\n{text}" if path.suffix == ".cu" else text
 
 
@@ -215,7 +226,7 @@ def main() -> None:
     args = options.parse_args()
     try:
         print(*write_series(args.checkout, args.out, json.loads(args.results.read_text())), sep="\n")
-    except (Misfit, OSError, subprocess.CalledProcessError) as error:
+    except (Misfit, OSError, json.JSONDecodeError, subprocess.CalledProcessError) as error:
         raise SystemExit(f"{options.prog}: {error}") from None
 
 
