@@ -292,5 +292,15 @@ def test_a_write_to_a_saved_tensor_is_noticed(device):
         loss.backward()
 
 
+def test_a_write_to_the_values_behind_a_torch_tensor_is_noticed(device):
+    m = CSRMatrix(random_sparse(4, 5, 0.5, device=device))
+    values, x = m.values().clone().requires_grad_(), torch.randn(5, 2, device=device, requires_grad=True)
+    y = torch_csr.mm(m.with_values(values).to_torch(), x)
+    with torch.no_grad():
+        values.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_importing_leaves_the_compiler_unloaded():
     assert run_python("import sys, torch_csr; print('torch._dynamo' in sys.modules)").stdout.strip() == "False"

@@ -153,7 +153,8 @@ class _Assemble(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, parts: Parts) -> Tensor:
-        ctx.save_for_backward(parts.crow, parts.col)
+        # The result shares the memory of `values` but not its version, so only this notices a change in place.
+        ctx.save_for_backward(parts.crow, parts.col, values)
         ctx.form = parts[3:]
         ctx.set_materialize_grads(False)
         return _assemble(parts.holding(values.detach()))
@@ -162,7 +163,7 @@ class _Assemble(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:  # type: ignore[override]
         if grad is None:
             return None, None
-        crow, col = ctx.saved_tensors
+        crow, col, _ = ctx.saved_tensors
         size, csc, dense_dim = ctx.form
         if grad.layout == torch.strided:
             return torch.ops.aten_csr._gather(crow, col, size, csc, dense_dim, grad), None
