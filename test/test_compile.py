@@ -217,6 +217,19 @@ def test_a_compiled_first_layer(path, device):
     assert_close(*(torch.autograd.grad(call(x).sum(), model[0].values) for call in (compiled, model)))
 
 
+def test_compiled_layers_follow_a_pattern_that_was_loaded_in_place(device):
+    model, x = _model(device), torch.randn(3, 10, device=device)
+    _step_results(model, model, x)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    _step_results(model, compiled, x)
+    state = model.state_dict()
+    for name, col in state.items():
+        if name.endswith("col_indices"):
+            col.copy_(col.flip(0))
+    model.load_state_dict(state)
+    assert_close(_step_results(model, compiled, x), _step_results(model, model, x))
+
+
 def test_compiled_layers_follow_a_loaded_pattern(device):
     model, other, x = _model(device), _model(device), torch.randn(3, 10, device=device)
     _step_results(model, model, x)

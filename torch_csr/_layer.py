@@ -87,7 +87,8 @@ class PatternLayer(nn.Module):
         counted = tuple(each for each in (self.crow_indices, self.col_indices) if not each.is_inference())
         with torch.autograd._unsafe_preserve_version_counter(counted):
             super()._load_from_state_dict(state_dict, prefix, *args)
-        self._current_pattern()
+        # torch.distributed.checkpoint has written into the buffers before it calls this.
+        self._current_pattern().refresh()
 
     def _check_state(self, state: dict[str, Any]) -> None:
         """Raises unless all of `state`, this layer's part of a checkpoint, can be loaded."""

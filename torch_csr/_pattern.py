@@ -39,6 +39,17 @@ class Pattern:
         known = self._cached()
         return () if known is None else (known[0].crow, known[0].col, known[1])
 
+    def refresh(self) -> None:
+        """After a write to the indices, rewrites the cache where it lies: compiled code and CUDA graphs trust it."""
+        stamp = self._current_stamp()
+        if self._stamp[:1] != stamp[:1]:  # Other memory, perhaps on another device.
+            self._transposed = None
+        if self._transposed is not None and self._stamp != stamp:
+            (kept, kept_order), (new, order) = self._transposed, self._transpose()
+            for target, source in ((kept.crow, new.crow), (kept.col, new.col), (kept_order, order)):
+                target.copy_(source)
+            self._stamp = stamp
+
     def _cached(self) -> "tuple[Pattern, Tensor] | None":
         if torch.compiler.is_compiling():
             # An exported program would store the cache as constants.
