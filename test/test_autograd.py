@@ -11,6 +11,7 @@ from support.matrices import csr, from_lengths, parts, random_sparse
 from support.reference import densify, sample
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_csr
 from torch_csr import CSRMatrix
@@ -300,6 +301,18 @@ def test_a_write_to_the_values_behind_a_torch_tensor_is_noticed(device):
         values.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("kept", ["mm", "transpose"])
+def test_selective_checkpointing_of_the_first_product(kept, device):
+    a, x = random_sparse(5, 5, 0.5, device=device), torch.randn(5, 2, device=device, requires_grad=True)
+    contexts = partial(create_selective_checkpoint_contexts, [getattr(torch.ops.aten_csr, kept).default])
+
+    def gradient(m):
+        hidden = checkpoint(lambda x: (m @ x).sin(), x, use_reentrant=False, context_fn=contexts)
+        return torch.autograd.grad((m @ hidden).sum(), x)
+
+    assert_close(gradient(CSRMatrix(a)), gradient(densify(a).to(device)))
 
 
 def test_importing_leaves_the_compiler_unloaded():

@@ -1,7 +1,10 @@
 """The stored positions of a matrix, and what is worth keeping about them between calls."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from ._dynamo import is_exporting
 from ._rule import transforms_active
@@ -13,10 +16,15 @@ def may_cache(tensor: Tensor) -> bool:
         torch.compiler.is_compiling()
         or torch.is_inference_mode_enabled()
         or transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or (torch._C._len_torch_dispatch_stack() > 0 and not _is_only_checkpointing())
         or torch.jit.is_tracing()
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
+
+
+def _is_only_checkpointing() -> bool:
+    """Selective checkpointing needs the same calls twice, whether or not another product fills the cache between."""
+    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 
 class Pattern:
@@ -58,7 +66,8 @@ class Pattern:
             self._transposed = None
         if self._transposed is None and may_cache(self.col):
             self._stamp = self._current_stamp()
-            self._transposed = self._transpose()
+            with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+                self._transposed = self._transpose()
         return self._transposed
 
     def _current_stamp(self) -> tuple[int, ...]:
