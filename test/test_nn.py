@@ -98,6 +98,15 @@ def test_the_output_may_be_changed_in_place(kind, shape, path, device):
 
 
 @both_layers
+def test_a_frozen_layer_does_not_keep_its_input(kind, path, device):
+    layer, x = build(kind, device=device).requires_grad_(False), torch.randn(5, 9, device=device, requires_grad=True)
+    hidden = x.clone()
+    y = layer(hidden)
+    hidden.add_(1)
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, reference(layer, x))))
+
+
+@both_layers
 def test_a_small_step_runs_no_python_in_autograd(kind, device):
     layer, x = build(kind, device=device), torch.randn(3, 9, device=device)
     for y in (layer(x), layer(x.requires_grad_()), CSRMatrix(random_sparse(4, 3, device=device)) @ x):

@@ -92,7 +92,10 @@ class _Densified(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, values: Tensor, base: Any, bias: Any, crow: Tensor, col: Tensor, size: Any
     ) -> Tensor:
-        ctx.save_for_backward(x, values, base, crow, col)
+        # As in a dense layer, the input and the weight are each kept only for the other's gradient.
+        needs = ctx.needs_input_grad
+        weight = (values, base) if needs[0] else (None, None)
+        ctx.save_for_backward(x if needs[1] or needs[2] else None, *weight, crow, col)
         ctx.size = size
         y = F.linear(x, _dense_weight(values, base, crow, col, size), bias)
         # Autograd would forbid changing a view in place, as ReLU(inplace=True) does.
@@ -103,7 +106,8 @@ class _Densified(torch.autograd.Function):
         x, values, base, crow, col = ctx.saved_tensors
         needs, size = ctx.needs_input_grad, ctx.size
         grad = grad.contiguous()
-        tokens, grads = _as_rows(x).conj(), _as_rows(grad)
+        tokens: Any = None if x is None else _as_rows(x).conj()
+        grads = _as_rows(grad)
         # The input's gradient takes a whole dense matrix, so beside it halves would save no memory.
         of_values = _gradient_of_values(grads, tokens, crow, col, size, in_halves=not needs[0]) if needs[1] else None
         of_x = grad @ _dense_weight(values, base, crow, col, size).conj() if needs[0] else None
