@@ -12,6 +12,7 @@ from support.matrices import csr, random_sparse
 from support.reference import positions
 from torch.func import functional_call
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from torch_csr import CSRMatrix, _linear
@@ -239,6 +240,19 @@ def test_loading_another_pattern(kind, density, assign, device):
     assert_like_dense(layer, x)
     layer(x).sum().backward()
     assert layer.values.grad.shape == other.values.shape
+
+
+@both_layers
+def test_a_layer_that_is_pruned_further_loads_its_checkpoint(kind, device):
+    layer, x = prune.l1_unstructured(build(kind, device=device), "values", 0.5), torch.randn(3, 9, device=device)
+    state, expected = snapshot(layer), layer(x)
+    torch.nn.init.zeros_(layer.values_orig)
+    layer.col_indices.zero_()
+    layer.load_state_dict(state)
+    assert_close(layer(x), expected)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        layer.load_state_dict(snapshot(prune.identity(build(kind, 1.0, device=device), "values")))
+    assert_close(layer(x), expected)
 
 
 @both_layers

@@ -106,10 +106,13 @@ class PatternLayer(nn.Module):
 
         nnz = len(self.col_indices)
         if "crow_indices" in state or "col_indices" in state:
+            # torch.nn.utils.prune computes `values` from tensors of its own, which fix the entry count.
+            is_computed = "values" not in self._parameters
             needed = ("crow_indices", "col_indices", "values", "weight_shape", "format_version")
-            if missing := [name for name in needed if name not in state]:
+            if missing := [name for name in needed if name not in state and not (is_computed and name == "values")]:
                 raise ValueError(f"it has a pattern but no {', '.join(missing)}")
-            nnz = CSRMatrix.from_parts(state["crow_indices"], state["col_indices"], state["values"], size).nnz
+            values = state["col_indices"].new_empty(nnz) if is_computed else state["values"]
+            nnz = CSRMatrix.from_parts(state["crow_indices"], state["col_indices"], values, size).nnz
         for name, parameter in self.named_parameters():
             shape = (nnz,) if name == "values" else tuple(parameter.shape)
             if name in state and state[name].shape != shape:
@@ -125,7 +128,9 @@ class PatternLayer(nn.Module):
         if all(_same(getattr(self, name), state[name]) for name in names):
             return
         for name in names:
-            setattr(self, name, own_copy(state[name].to(self.values.device)))
+            setattr(self, name, own_copy(state[name].to(self.col_indices.device)))
+        if "values" not in state:
+            return
         # The Parameter stays the same object, which an optimizer may already hold.
         self.values.grad = None
         if self.values.shape != state["values"].shape:
