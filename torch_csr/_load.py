@@ -27,6 +27,9 @@ NUMBER_BYTES = b"0123456789.+-e \t\r\n\f\v"
 NOT_FINITE = re.compile(rb"(?i)(?<![\w.])(?:nan|inf(?:inity)?)(?![\w.])")
 # SciPy would end the number before the sign. Fortran writes 1.5-100 so, when an exponent leaves no room for its letter.
 INNER_SIGNS = (re.compile(rb"-(?<=[\d.]-)"), re.compile(rb"\+(?<=[\d.]\+)"))
+# With the digits taken out, what no number holds. SciPy would read 1.5.3 as 1.5, and 1e2.5 as 100.
+MISPLACED = (b"..", b"e.", b"e-.", b"ee", b"e-e")
+BARE_EXPONENT = re.compile(rb"e(?!-?\d)")
 # Of "1 1.5 3" SciPy would take .5 for the value.
 FRACTIONAL_COLUMN = re.compile(rb"\n[ \t]*\d+[ \t]+\d+[.e]")
 # What NumPy, SciPy and the decompressors raise for a damaged file.
@@ -110,17 +113,22 @@ def _read_matrix_market(stream: io.BufferedIOBase, scipy: Any) -> Any:
     # SciPy gets the text from memory, in the one spelling that it accepts, so that no read can fail inside it.
     text = io.BytesIO()
     text.write(b" ".join([b"%%MatrixMarket", *banner[1:5]]) + b"\n" + b" ".join(words) + b"\n")
-    lines = 0
+    lines = numbers = 0
     while chunk := stream.read(CHUNK_BYTES) + stream.readline(CHUNK_BYTES):
         _require_memory(rows, 0, what, text.tell())
         chunk = _plain_numbers(chunk, integers=banner[3].endswith(b"integer"))
         if is_coordinate and (found := FRACTIONAL_COLUMN.search(b"\n" + chunk)):
             raise ValueError(f"the file is damaged: an index is no integer in the line {found[0].strip().decode()}...")
         text.write(chunk)
+        numbers += _count_words(chunk)
         # SciPy notices missing entries behind blank lines, except in a symmetric array.
         lines += chunk.count(b"\n") if is_coordinate else sum(bool(line.strip()) for line in chunk.splitlines())
     if lines < entries:
         raise ValueError(f"the file is truncated: the header promises {entries} entries, but {lines} lines follow")
+    # SciPy skips the rest of a line, such as an imaginary part. A pattern's header asks for that.
+    promised = entries * (2 * is_coordinate + (2 if banner[3] == b"complex" else 1))
+    if numbers > promised and banner[3] != b"pattern":
+        raise ValueError(f"the file is damaged: the header promises {promised} numbers, but {numbers} follow")
     if not is_coordinate and entries == 0:  # SciPy's reader divides by the size of an empty array.
         return scipy.sparse.coo_array((rows, cols))
     text.seek(0)
@@ -145,7 +153,18 @@ def _plain_numbers(lines: bytes, integers: bool) -> bytes:
         raise ValueError(f"the header promises integers, but a number holds {found[0].decode()!r}")
     if lines.rstrip().endswith((b"e", b"e-")):
         raise ValueError("the file is truncated inside a number")
+    marks = lines.translate(None, b"0123456789")
+    if any(each in marks for each in MISPLACED) or BARE_EXPONENT.search(lines):
+        raise ValueError("the file is damaged: a number has a misplaced point or a malformed exponent")
     return lines if lines.endswith(b"\n") else lines + b"\n"
+
+
+def _count_words(lines: bytes) -> int:
+    """`len(lines.split())` for lines that end in a newline, without an object for each word."""
+    import numpy
+
+    in_word = numpy.frombuffer(lines, numpy.uint8) > ord(" ")
+    return int(numpy.count_nonzero(in_word[:-1] > in_word[1:]))
 
 
 def _read_npz(file: io.BufferedReader, scipy: Any) -> Any:
