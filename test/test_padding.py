@@ -107,3 +107,10 @@ def test_cuda_more_than_2_31_elements():
     sequences = [torch.full((length,), 1, dtype=torch.uint8, device="cuda") for length in (2**31 + 3, 5)]
     padded = torch_csr.pad(sequences, padding_value=2)
     assert padded[0].eq(1).all() and padded[1, :5].eq(1).all() and padded[1, 5:].eq(2).all()
+
+
+def test_the_padding_value_may_be_a_numpy_scalar_or_a_tensor(device):
+    values, offsets = torch.tensor([1, 2, 3], device=device), torch.tensor([0, 1, 3], device=device)
+    for fill in (pytest.importorskip("numpy").int64(-100), torch.tensor(-100)):
+        assert torch_csr.pad(values.split([1, 2]), padding_value=fill).tolist() == [[1, -100], [2, 3]]
+        assert torch_csr.pad_rows(values, offsets, 2, padding_value=fill).tolist() == [[1, -100], [2, 3]]

@@ -1,14 +1,13 @@
 """The explicit operations on torch CSR and CSC tensors and on CSRMatrix."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _autocast, _fake, _vmap  # noqa: F401
 from ._entries import reorder
-from ._parts import Kind, Operand, Parts, describe, is_sparse, rebuild, to_torch, unpack
+from ._parts import Kind, Operand, Parts, as_number, describe, is_sparse, rebuild, to_torch, unpack
 from ._products import Transposed, call_addmm, call_mm, call_mm_reduce, call_sampled_mm, oriented
 from ._rule import is_transformed
 
@@ -44,7 +43,7 @@ def from_dense(x: Tensor, *, index_dtype: torch.dtype = torch.int64) -> Tensor:
 def add(x: Tensor, a: Operand, *, alpha: complex = 1, out: Tensor | None = None) -> Tensor:
     """`x + alpha * a` for dense `x`, with the broadcasting and promotion of `torch.add`. `out` may be `x`."""
     _require_dense("add", "x", x)
-    alpha = _number(alpha)
+    alpha = as_number(alpha)
     if out is None:
         return _add(x, *unpack(a), 1, alpha)
     _require_dense("add", "out", out)
@@ -107,7 +106,7 @@ def addmm(
     _require_dense("addmm", "c", c)
     sparse, parts, dense, dense_first = _factors("addmm", a, b)
     transposed = _transposed_for(sparse, parts, dense, dense_first)
-    rest = (dense, dense_first, _number(beta), _number(alpha), backend)
+    rest = (dense, dense_first, as_number(beta), as_number(alpha), backend)
     if out is None:
         return call_addmm((c, *parts[:5], *rest), transposed)
     _require_dense("addmm", "out", out)
@@ -142,14 +141,6 @@ def recompress(a: Parts) -> Parts:
 def _require_dense(operation: str, name: str, operand: object) -> None:
     if not isinstance(operand, Tensor) or operand.layout != torch.strided:
         raise TypeError(f"{operation}: {name} must be a dense tensor, but got {describe(operand)}")
-
-
-def _number(factor: Any) -> Any:
-    """Dense operators take NumPy scalars and constant 0-d tensors for numbers. The dispatcher refuses them."""
-    if isinstance(factor, (int, float, complex)):
-        return factor
-    is_scalar = getattr(factor, "shape", None) == () and not getattr(factor, "requires_grad", False)
-    return factor.item() if is_scalar else factor
 
 
 def _matrix_parts(operation: str, a: Operand) -> Parts:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._layout_rules import sequence_views
+from ._parts import as_number
 
 ops = torch.ops.aten_csr
 
@@ -20,7 +21,7 @@ def pad(sequences: Iterable[Tensor], *, padding_value: complex = 0, round_to: in
         sequences = list(sequences)
     if not sequences:
         raise ValueError("pad: expected at least one sequence")
-    return ops._pad.default(sequences, padding_value, round_to)
+    return ops._pad.default(sequences, as_number(padding_value), round_to)
 
 
 def unpad(padded: Tensor, lengths: Tensor | Sequence[int]) -> list[Tensor]:
@@ -47,7 +48,7 @@ def pad_rows(values: Tensor, offsets: Tensor, length: int, *, padding_value: com
 
     `offsets` is `[B + 1]` and rises from 0 to `len(values)`. A sequence longer than `length` is an error.
     """
-    return ops._pad_rows.default(values, offsets, length, padding_value)
+    return ops._pad_rows.default(values, offsets, length, as_number(padding_value))
 
 
 def unpad_rows(padded: Tensor, offsets: Tensor, total: int) -> Tensor:

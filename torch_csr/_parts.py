@@ -58,6 +58,14 @@ def as_size(size: Any) -> Any:
     return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)
 
 
+def as_number(number: Any) -> Any:
+    """Dense operators take NumPy scalars and constant 0-d tensors for numbers. The dispatcher refuses them."""
+    if isinstance(number, (int, float, complex)):
+        return number
+    is_scalar = getattr(number, "shape", None) == () and not getattr(number, "requires_grad", False)
+    return number.item() if is_scalar else number
+
+
 def unpack(a: Operand) -> Parts:
     if not isinstance(a, Tensor):
         if hasattr(a, "_as_parts"):
