@@ -315,5 +315,13 @@ def test_selective_checkpointing_of_the_first_product(kept, device):
     assert_close(gradient(CSRMatrix(a)), gradient(densify(a).to(device)))
 
 
+def test_a_result_takes_the_sparse_gradient_of_an_embedding(device):
+    m, rows = CSRMatrix(random_sparse(4, 5, 0.5, device=device)), torch.tensor([1, 3, 1], device=device)
+    values = m.values().clone().requires_grad_()
+    table = m.with_values(values).to_dense()
+    found = torch.autograd.grad(torch.nn.functional.embedding(rows, table, sparse=True).sum(), values, None, True)
+    assert_close(found, torch.autograd.grad(table[rows].sum(), values))
+
+
 def test_importing_leaves_the_compiler_unloaded():
     assert run_python("import sys, torch_csr; print('torch._dynamo' in sys.modules)").stdout.strip() == "False"

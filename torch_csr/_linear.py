@@ -105,7 +105,7 @@ class _Densified(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, values, base, crow, col = ctx.saved_tensors
         needs, size = ctx.needs_input_grad, ctx.size
-        grad = grad.contiguous()
+        grad = grad.to_dense() if grad.is_sparse else grad.contiguous()
         tokens: Any = None if x is None else _as_rows(x).conj()
         grads = _as_rows(grad)
         # The input's gradient takes a whole dense matrix, so beside it halves would save no memory.

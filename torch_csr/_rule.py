@@ -96,6 +96,8 @@ class Rule(torch.autograd.Function):
     @classmethod
     def backward(cls, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grad = grads[cls.differentiable_output]
+        if grad is not None and grad.is_sparse:  # From an embedding or a gather with sparse gradients.
+            grad = grad.to_dense()
         found = {} if grad is None else cls.gradients(ctx, ctx.saved_tensors, grad)
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
