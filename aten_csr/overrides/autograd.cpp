@@ -99,7 +99,8 @@ struct SparseProduct : torch::autograd::Function<SparseProduct> {
     context->saved_data["alpha"] = c ? call.scalar(4).conj() : c10::Scalar(1);
     if (c) context->saved_data["beta"] = call.scalar(3).conj();
     if (b.requires_grad() && a.layout() == at::kSparseCsr) {
-      context->saved_data["adjoint"] = c10::IValue::make_capsule(SharedAdjoint::join(a));
+      if (auto shared = SharedAdjoint::join(a))
+        context->saved_data["adjoint"] = c10::IValue::make_capsule(std::move(shared));
     }
     return run_below_autograd(call);
   }

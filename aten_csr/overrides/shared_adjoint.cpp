@@ -1,6 +1,8 @@
 #include "aten_csr/overrides/shared_adjoint.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <deque>
@@ -25,6 +27,8 @@ bool is_same_matrix(const ops::Compressed& a, const ops::Compressed& b) {
 }  // namespace
 
 c10::intrusive_ptr<SharedAdjoint> SharedAdjoint::join(const at::Tensor& sparse) {
+  // Behind such hooks, as in checkpointing, no version count keeps the arrays the same throughout a pass.
+  if (at::SavedTensorDefaultHooks::get_hooks()) return {};
   // The address is only a guess at which products belong together: `get` compares the arrays.
   thread_local std::deque<std::pair<const void*, c10::weak_intrusive_ptr<SharedAdjoint>>> recent;
   const void* address = sparse.unsafeGetTensorImpl();
@@ -55,10 +59,21 @@ ops::Compressed SharedAdjoint::get(const ops::Compressed& a) {
   if (kept_ && (kept_->stream != stream || !is_same_matrix(kept_->source, a))) kept_.reset();
   const bool is_last = --waiting_ <= 0 || pass == -1;
   if (!kept_ && is_last) return a.adjoint();
-  if (!kept_) kept_ = Kept{a, ops::recompress_factor(a.adjoint()), stream};
+  if (!kept_) {
+    kept_ = Kept{a, ops::recompress_factor(a.adjoint()), stream};
+    forget_after_pass();
+  }
   const ops::Compressed adjoint = kept_->adjoint;
   if (is_last) kept_.reset();
   return adjoint;
+}
+
+void SharedAdjoint::forget_after_pass() {
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [self = c10::intrusive_ptr<SharedAdjoint>::reclaim_copy(this)] {
+        const std::lock_guard lock(self->mutex_);
+        self->kept_.reset();
+      });
 }
 
 }  // namespace aten_csr::overrides

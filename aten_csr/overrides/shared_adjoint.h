@@ -14,7 +14,7 @@ namespace aten_csr::overrides {
 // before which the indices may have changed in place. The graph's nodes own it.
 class SharedAdjoint final : public torch::CustomClassHolder {
  public:
-  // Counts in one more product whose backward will call `get`.
+  // Counts in one more product whose backward will call `get`. Null where sharing is not safe.
   static c10::intrusive_ptr<SharedAdjoint> join(const at::Tensor& sparse);
 
   // `a.adjoint()`, as CSR if another product will want it too.
@@ -27,6 +27,9 @@ class SharedAdjoint final : public torch::CustomClassHolder {
     ops::Compressed source, adjoint;
     c10::Stream stream;
   };
+
+  // A product that the pass does not reach would leave the others waiting for it.
+  void forget_after_pass();
 
   std::mutex mutex_;
   int64_t products_ = 0, waiting_ = 0;
