@@ -8,7 +8,9 @@ import torch
 from support.checks import assert_equal, overridden
 from support.matrices import ORDERS, convert, csr, from_lengths, parts, random_sparse, whole_numbers, with_values
 from support.reference import densify, positions, sample
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import torch_csr
 
@@ -112,6 +114,49 @@ def test_layers_share_a_transpose_within_one_backward_pass_only(device, index_dt
             assert_equal(torch.autograd.grad(out, x, upstream, retain_graph=True)[0], expected)
             a.col_indices().data.neg_().add_(5)
         assert_equal(torch.autograd.grad(unused, x, upstream)[0], densify(a).mH @ upstream.cpu())
+
+
+def test_checkpointed_layers_may_rewrite_one_matrix(device):
+    a, x = random_sparse(6, 6, 0.5, device=device), whole_numbers((6, 2), device=device).requires_grad_()
+    weights = whole_numbers((3, a._nnz()), device=device)
+
+    def layer(h, values):
+        a.values().copy_(values)
+        return torch.sparse.mm(a, h)
+
+    first, second, third = (densify(with_values(a, values)) for values in weights)
+    with overridden("_sparse_mm"):
+        h = x
+        for values in weights:
+            h = checkpoint(layer, h, values, use_reentrant=False)
+        h.sum().backward()
+    assert_equal(x.grad, (third @ second @ first).T @ torch.ones(6, 2))
+
+
+def test_a_shared_transpose_ends_with_its_backward_pass(device):
+    pattern, x = random_sparse(6, 6, 0.5, device=device), whole_numbers((6, 2), device=device).requires_grad_()
+    a = with_values(pattern, pattern.values().clone())
+    memory = StorageWeakRef(a.values().untyped_storage())
+    with overridden("_sparse_mm"):
+        used, unused = torch.sparse.mm(a, torch.sparse.mm(a, x)).sum(), torch.sparse.mm(a, x)
+        used.backward()
+    del a, unused
+    assert used.grad_fn is not None and memory.expired()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_sum_in_a_hook_is_no_accumulated_gradient(device, dtype):
+    leaf = torch.ones(1, 1, device=device).to_sparse_csr().requires_grad_()
+    total = torch.zeros(1, 1, dtype=dtype, device=device)
+    duplicates = convert(csr([0, 2], [0, 0], torch.tensor([1, 2], dtype=dtype), (1, 1)), device)
+
+    def hook(_):
+        total.add_(duplicates)
+
+    leaf.register_post_accumulate_grad_hook(hook)
+    with overridden("add_.Tensor"):
+        torch.sparse.mm(leaf, torch.ones(1, 1, device=device)).sum().backward()
+    assert total.item() == 3
 
 
 def test_constructor_without_a_size(device):

@@ -6,6 +6,7 @@
 #include <ATen/ops/where.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
@@ -76,17 +77,20 @@ at::Tensor look_up(const at::Tensor& wanted, const at::Tensor& held, const at::T
   return found.masked_fill(per_entry(matches.eq(0)), 0).index_select(0, place_of_entry);
 }
 
-// Whether a sum with the operand `sparse` is autograd's own, of two gradients of a sparse tensor. The
-// backward of a user's Function and a checkpoint's recomputation may add matrices for other reasons.
-bool is_accumulated_gradient(const at::Tensor& sparse) {
+// Whether a sum is autograd's own, of two gradients of a sparse tensor. A hook, the backward of a user's
+// Function and a checkpoint's recomputation may add matrices for other reasons.
+bool is_accumulated_gradient(const at::Tensor& dense, const at::Tensor& sparse) {
   const auto node = torch::autograd::get_current_node();
-  if (!node || at::GradMode::is_enabled()) return false;
+  if (!node || at::GradMode::is_enabled() || !(dense.is_floating_point() || dense.is_complex())) return false;
   const auto takes_sparse = [&](const torch::autograd::InputMetadata& input) {
     return (input.layout() == at::kSparseCsr || input.layout() == at::kSparseCsc) &&
            input.is_same_shape(sparse);
   };
+  if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get())) {
+    const at::Tensor& stored = leaf->variable.grad();
+    return takes_sparse(node->input_metadata(0)) && (stored.is_same(dense) || stored.is_same(sparse));
+  }
   const std::string name = node->name();
-  if (name == "torch::autograd::AccumulateGrad") return takes_sparse(node->input_metadata(0));
   const bool is_ours = name.find("aten_csr::") != std::string::npos || name == "_ValuesBackward";
   if (!is_ours && dynamic_cast<const torch::autograd::TraceableFunction*>(node.get()) == nullptr)
     return false;
@@ -97,7 +101,8 @@ bool is_accumulated_gradient(const at::Tensor& sparse) {
 
 // Each duplicate holds the whole gradient of its position, which a dense gradient must hold once.
 Results add_to_dense_gradient(const at::Tensor& dense, const at::Tensor& sparse, const at::Tensor* out) {
-  if (!is_compressed(sparse) || (out != nullptr && !is_strided(*out)) || !is_accumulated_gradient(sparse))
+  if (!is_compressed(sparse) || (out != nullptr && !is_strided(*out)) ||
+      !is_accumulated_gradient(dense, sparse))
     return {};
   ops::Compressed a = arrays_of("add", sparse);
   const at::Tensor positions = flat_positions(a), sorted = std::get<0>(positions.sort());
