@@ -315,10 +315,13 @@ def test_selective_checkpointing_of_the_first_product(kept, device):
     assert_close(gradient(CSRMatrix(a)), gradient(densify(a).to(device)))
 
 
-def test_a_result_takes_the_sparse_gradient_of_an_embedding(device):
+@pytest.mark.parametrize(
+    "call", [CSRMatrix.to_dense, lambda m: m @ torch.ones(5, 2, device=m.device)], ids=["to_dense", "mm"]
+)
+def test_a_result_takes_the_sparse_gradient_of_an_embedding(device, call):
     m, rows = CSRMatrix(random_sparse(4, 5, 0.5, device=device)), torch.tensor([1, 3, 1], device=device)
     values = m.values().clone().requires_grad_()
-    table = m.with_values(values).to_dense()
+    table = call(m.with_values(values))
     found = torch.autograd.grad(torch.nn.functional.embedding(rows, table, sparse=True).sum(), values, None, True)
     assert_close(found, torch.autograd.grad(table[rows].sum(), values))
 

@@ -65,8 +65,8 @@ struct CsrProduct : torch::autograd::Function<CsrProduct> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     static const c10::OperatorHandle sampled_mm = find("aten_csr::sampled_mm");
     variable_list result(5);
-    const at::Tensor& grad = grads[0];
-    if (!grad.defined()) return result;
+    if (!grads[0].defined()) return result;
+    const at::Tensor grad = grads[0].layout() == at::kStrided ? grads[0] : grads[0].to_dense();
     const variable_list saved = context->get_saved_variables();
     const std::vector<int64_t> facts = context->saved_data["form"].toIntVector();
     const Form form{saved[0],      saved[1],     saved[2], saved[3], saved[4], {facts[0], facts[1]},
