@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "aten_csr/kernels/balance.cuh"
 #include "aten_csr/kernels/numeric.cuh"
 #include "aten_csr/kernels/sampled_mm.h"
@@ -168,8 +170,10 @@ SampledPlan plan_sampled(const Csr& a, int64_t units, const Queue& queue) {
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMostThreads;
   const int narrow_log2 = units <= 4 ? 2 : 3;
   if (mean_row >= 128 && a.cols <= 64 * mean_row && a.rows >= kWarp && entries >= 8 * device_threads) {
-    return {narrow_log2, 1 << narrow_log2, 0,
-            static_cast<int>(std::min<int64_t>(ceil_div(mean_row, 192), INT32_MAX))};
+    const int parts = std::min<int64_t>(ceil_div(mean_row, 192), INT32_MAX);
+    // On uneven rows one warp may get its row and twice the slack, for which all others must not wait long.
+    const double most_work = (mean_row + 2 * std::sqrt(a.nnz)) / parts;
+    if (most_work * device_threads <= 2.0 * kWarp * entries) return {narrow_log2, 1 << narrow_log2, 0, parts};
   }
   if (entries >= 2 * device_threads) {
     const int rounds = entries >= 512 * device_threads ? 16 : entries >= 32 * device_threads ? 4 : 1;
