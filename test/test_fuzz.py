@@ -14,8 +14,10 @@ import torch
 from support.checks import Cases, assert_equal, describe, each_mm_strategy, soil_free_memory
 from support.matrices import ORDERS, csr, parts, random_sparse
 from support.opinfos import OPS, label, map_tensors
+from support.reference import densify, positions
 from support.samples import Make
 from support.views import VIEWS, any_view, assert_surroundings_untouched, broadcast
+from torch.nn.utils.rnn import pad_sequence
 
 import torch_csr
 
@@ -123,6 +125,41 @@ def test_against_scipy(device, seeds):
                     ("from_dense", torch_csr.from_dense(torch_csr.to_dense(a)).values(), s.tocoo().tocsr().data),
                 ):
                     assert_equal(ours, torch.from_numpy(theirs), name, atol=1e-11)
+
+
+def test_layout_helpers(device, seeds):
+    with Cases() as case:
+        for seed in seeds(quick=30):
+            rows, cols = log_uniform(1, 300), log_uniform(1, 3000)
+            index_dtype, dtype = random.choice([torch.int32, torch.int64]), random.choice([torch.float32, torch.int16])
+            options = {"order": random.choice(ORDERS), "dtype": dtype, "index_dtype": index_dtype, "device": device}
+            a, b = (
+                random_sparse(rows, cols, random.random() ** 3, skew=random.choice([0, 8]), **options) for _ in "ab"
+            )
+            x, y, a = densify(a), densify(b), disguise(a, True)
+            chosen = torch.randint(-rows, rows, (log_uniform(1, 500),))
+            shuffle = torch.randperm(a._nnz())
+            edges, weights = torch.stack(positions(a)[1:], 1)[shuffle].to(index_dtype), a.values().cpu()[shuffle]
+            pieces = disguise(x.to(device), True).tensor_split(
+                sorted(random.choices(range(rows + 1), k=log_uniform(1, 40)))
+            )
+            with case(f"seed {seed} {describe(a)}"), torch_csr.enabled():
+                for name, ours, expected in (
+                    ("canonicalize", torch_csr.canonicalize(a), x),
+                    ("select_rows", torch_csr.select_rows(a, disguise(chosen.to(device), True)), x[chosen]),
+                    ("to_dense of rows", torch_csr.to_dense(a, rows=chosen.to(device)), x[chosen]),
+                    ("cat", torch_csr.cat([a, b], seed % 2), torch.cat([x, y], seed % 2)),
+                    ("block_diag", torch_csr.block_diag([a, b]), torch.block_diag(x, y)),
+                    ("a - b", a - b, x - y),
+                    ("from_edges", torch_csr.from_edges(*edges.to(device).unbind(1), weights.to(device), x.shape), x),
+                    (
+                        "edges_to_dense",
+                        torch_csr.edges_to_dense(disguise(edges, True), weights, x.shape, device=device),
+                        x,
+                    ),
+                    ("pad", torch_csr.pad(pieces), pad_sequence([piece.cpu() for piece in pieces], batch_first=True)),
+                ):
+                    assert_equal(ours if ours.layout == torch.strided else densify(ours), expected, name)
 
 
 def corrupt(a):
