@@ -79,11 +79,13 @@ def products(a: Tensor, widths: Sequence[int]) -> Iterator[Case]:
 
 def run(contest: Contest, name: str, case: Case) -> None:
     report = contest.report
+    # Made first, so that all contestants meet the same heap: a recycled block spares its page faults.
+    result = case.expression()
     cells = contest.stock(case.expression)
     if case.in_scipy:
         cells["SciPy"] = report.time(case.in_scipy)
     if cells["stock"] is not None:
-        cells |= contest.ours(case.expression, (case.expected or case.expression)(), TOLERANCE)
+        cells |= contest.ours(case.expression, case.expected() if case.expected else result, TOLERANCE)
     report.table(case.table, f"`{case.table}`", peers=("stock", "SciPy")).add(name + case.suffix, cells)
 
 
