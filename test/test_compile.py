@@ -56,7 +56,6 @@ def operator_samples(device):
         "_add_out": [(out(), *constant, 0, 1, 2, out())],
         "_add_": [(out(), *constant, 0, 2)],
         "_addmm_out": [(None, *constant, dense(5, 5, grad=False), False, 0, 1, "auto", out())],
-        "_check_indices": [(*a[:2], *a[3:])],
         "_mm_prepared": [(*a, dense(3, 4), True, "auto", *transposed)],
         "_addmm_prepared": [(dense(3), *a, dense(5, 3), False, 2, 3, "auto", *transposed)],
         "_mm_reduce_prepared": [(*a[:4], dense(5, 3), "mean", False, *transposed)],

@@ -37,7 +37,7 @@ def test_another_torch_is_named_and_info_still_prints(site):
     assert process.returncode == 1
     assert f"built for torch 2.12.7+cu128, and this is torch {torch.__version__}." in process.stderr
     assert f"{sys.executable} -m pip install --no-build-isolation" in process.stderr
-    assert "built for torch: 2.12.7+cu128" in process.stdout
+    assert process.stdout.count("built for torch: 2.12.7+cu128") == 1
 
 
 def test_an_unbuilt_copy_says_so(site):

@@ -8,10 +8,12 @@ from . import _installation
 
 
 def _refusal(problem: str) -> ImportError:
+    message = f"{problem} {_installation.rebuild_advice()}"
     # `python -m` imports the package before __main__ runs, and a broken installation needs --info most.
     if sys.orig_argv[-3:] == ["-m", "torch_csr", "--info"]:
         print(_installation.describe(), flush=True)
-    return ImportError(f"{problem} {_installation.rebuild_advice()}", name="torch_csr")
+        raise SystemExit(message)
+    return ImportError(message, name="torch_csr")
 
 
 def _load() -> None:

@@ -6,7 +6,6 @@
 
 #include "aten_csr/backend.h"
 #include "aten_csr/ops/checks.h"
-#include "aten_csr/ops/registration.h"
 
 namespace aten_csr::ops {
 namespace {
@@ -121,16 +120,5 @@ void resize_output(const at::Tensor& out, at::IntArrayRef sizes, const Compresse
   check_indices_before_write(a);
   at::native::resize_output(out, sizes);
 }
-
-namespace {
-
-void check_indices_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size, bool csc) {
-  const KernelScope scope;
-  check_indices({"check_indices", crow, col, at::Tensor(), size, csc});
-}
-
-}  // namespace
-
-ATEN_CSR_KERNEL("_check_indices", check_indices_op)
 
 }  // namespace aten_csr::ops

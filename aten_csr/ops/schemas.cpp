@@ -49,5 +49,4 @@ TORCH_LIBRARY(aten_csr, m) {
       "bool keep_winners) -> (Tensor, Tensor)");
   // The values [..., nnz, *dense sizes] of `x` at the stored positions: the adjoint of to_dense.
   m.def("_gather(Tensor crow, Tensor col, SymInt[2] size, bool csc, int dense_dim, Tensor x) -> Tensor");
-  m.def("_check_indices(Tensor crow, Tensor col, SymInt[2] size, bool csc) -> ()");
 }
