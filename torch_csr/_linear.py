@@ -23,6 +23,8 @@ FEATURE_COST = {"cuda": 50, "cpu": 0}
 DENSIFY_COST, SCATTER_COST = 5, 12
 # The dense path's further calls:
 LAUNCH_COST = {"cuda": 80_000_000, "cpu": 1_000_000}
+# How many times that it costs to make the weight's gradient in halves, which takes a dozen calls more:
+HALVES_LAUNCHES = 20
 # A dense product, for a thousand elements and one token: the density in ‰ above which it wins on many tokens.
 DENSE_COST = {"cuda half": 10, "cuda": 80, "cpu": 150}
 
@@ -53,13 +55,13 @@ def linear(x: Tensor, pattern: Pattern, values: Tensor, base: Tensor | None, bia
     return call_addmm((addend, *product, 1, 1, "auto"), transposed)
 
 
-def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], with_product: bool) -> bool:
+def _dense_is_faster(x: Tensor, nnz: int, size: tuple[int, int], launches: int = 1, *, with_product: bool) -> bool:
     # An exported program must take one path for any number of tokens.
     if nnz == 0 or (is_exporting() and _is_symbolic(x.numel())):
         return False
     device, elements, tokens = "cuda" if x.is_cuda else "cpu", size[0] * size[1], x.numel() // size[1]
     sparse = tokens * (nnz + (size[0] + size[1]) * FEATURE_COST[device])
-    saving = sparse - elements * DENSIFY_COST - nnz * SCATTER_COST - LAUNCH_COST[device]
+    saving = sparse - elements * DENSIFY_COST - nnz * SCATTER_COST - launches * LAUNCH_COST[device]
     return saving > 0 and (not with_product or 1000 * saving > tokens * elements * DENSE_COST[_precision(x, device)])
 
 
@@ -121,7 +123,7 @@ def _gradient_of_values(
 ) -> Tensor:
     """`grads.T @ tokens` at the stored positions. With `in_halves`, that product is never held whole."""
     (rows, cols), nnz, outputs = size, col.shape[0], grads.t()
-    if not _dense_is_faster(tokens, nnz, size, with_product=True):
+    if not _dense_is_faster(tokens, nnz, size, HALVES_LAUNCHES if in_halves else 1, with_product=True):
         return ops.sampled_mm.default(crow, col, size, False, outputs, tokens)
     # cuBLAS is fastest on aligned operands.
     cut = rows // 2 if rows < 256 else rows // 256 * 128
