@@ -83,7 +83,6 @@ RuntimeError: Expect the same number of specified elements per batch. Matrix 0 h
             message(torch.add, torch.ones(2, 4), A),
             message(torch.ones(3).add_, A),
             message(torch.ones(2, 3, dtype=torch.int64).add_, A),
-            message(torch.sub, torch.ones(2, 3, dtype=torch.bool), A),
         ]
         self.assertExpectedInline(
             "".join(messages),
@@ -91,9 +90,11 @@ RuntimeError: Expect the same number of specified elements per batch. Matrix 0 h
 RuntimeError: The size of tensor a (4) must match the size of tensor b (3) at non-singleton dimension 1
 RuntimeError: output with shape [3] doesn't match the broadcast shape [2, 3]
 RuntimeError: result type Float can't be cast to the desired output type Long
-RuntimeError: Subtraction, the `-` operator, with a bool tensor is not supported. If you are trying to invert a mask, use the `~` or `logical_not()` operator instead.
 """,
         )
+        # The type of this error differs between torch releases.
+        mask = torch.ones(2, 3, dtype=torch.bool)
+        assert message(torch.sub, mask, A) == message(torch.sub, mask, A.to_dense()) != "no error\n"
 
     def test_products(self):
         b = torch.ones(3, 2)

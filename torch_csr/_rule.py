@@ -13,6 +13,7 @@ from torch._C import _are_functorch_transforms_active as transforms_active
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from . import _native  # noqa: F401
 
@@ -41,12 +42,14 @@ def total(*terms: Tensor | None) -> Tensor:
     return sum(others, first)
 
 
-class Rule(torch.autograd.Function):
+# A Function would hand all levels of torch.func to a machinery of its own.
+class Rule(_SingleLevelFunction):
     """The derivatives of `operator`. A subclass defines `keep`, `gradients` and `tangent`."""
 
     operator: ClassVar[OpOverload]
     # The output that has a derivative.
     differentiable_output: ClassVar[int] = 0
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     def __init_subclass__(cls) -> None:
         if "operator" in vars(cls):
@@ -73,8 +76,7 @@ class Rule(torch.autograd.Function):
 
     @classmethod
     def run(cls, *args: Any) -> Any:
-        # Function.apply would hand all levels of torch.func to a machinery of its own.
-        apply = super(torch.autograd.Function, cls).apply  # type: ignore[misc]
+        apply = cls.apply  # type: ignore[attr-defined]
         if not transforms_active():
             return apply(*args)
         with enable_single_level_autograd_function():
