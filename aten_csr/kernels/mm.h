@@ -38,10 +38,10 @@ constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it 
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
 constexpr int kMostRowsThreads = 1024;
 
-// The warps in a block of the Merge kernel for a vector. Their shared memory stays within 32 KiB, since the
-// next size that the device offers would take as much again from L1.
+// The warps in a block of the Merge kernel for a vector: as many as have the registers for two chunks of
+// entries. Their shared memory stays within 32 KiB, since the next size would take as much again from L1.
 constexpr int vector_warps(int element_bytes) {
-  return element_bytes > 4 ? 14 : 25;
+  return element_bytes > 4 ? 12 : 16;
 }
 
 // A group of threads shares each entry and covers one slab of the output's columns.

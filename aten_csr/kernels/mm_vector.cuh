@@ -11,6 +11,35 @@ namespace aten_csr::kernels {
 constexpr int kChunkLength = kVectorEntries * kWarp;
 constexpr int kRowRounds = 4;
 
+// A lane's entries of a chunk, a warp's width apart. Those past its end stand as column 0.
+template <typename T, typename Index>
+struct ChunkEntries {
+  Index cols[kVectorEntries];
+  T values[kVectorEntries];
+
+  __device__ __forceinline__ void load(const Index* own_cols, const T* own_values, int count) {
+    const auto load_while = [&](auto exists) {
+#pragma unroll
+      for (int u = 0; u < kVectorEntries; ++u) cols[u] = exists(u) ? load_streaming(own_cols + u * kWarp) : 0;
+#pragma unroll
+      for (int u = 0; u < kVectorEntries; ++u)
+        values[u] = exists(u) ? load_streaming(own_values + u * kWarp) : T{};
+    };
+    if (count == kChunkLength) return load_while([](int) { return true; });
+    load_while([left = count - lane_id()](int u) { return u * kWarp < left; });
+  }
+
+  __device__ __forceinline__ bool is_within(uint32_t size) const {
+    uint32_t high_bits = 0, largest = 0;
+#pragma unroll
+    for (const int64_t col : cols) {
+      high_bits |= static_cast<uint64_t>(col) >> 32;
+      largest = max(largest, static_cast<uint32_t>(col));
+    }
+    return high_bits == 0 && largest < size;
+  }
+};
+
 template <typename A>
 struct alignas(kPackBytes) ChunkSums {
   A sums[kChunkLength];
@@ -156,20 +185,45 @@ struct VectorWalk {
     return begin;
   }
 
-  __device__ __forceinline__ void run(ChunkSums<A>& chunk) {
+  // Chunks after the first start on a cache line.
+  __device__ __forceinline__ int count_from(int first) const {
+    return smaller<int>(tile.entries - first, kChunkLength - ((tile.begin.entry + first) & (kWarp - 1)));
+  }
+
+  // Each chunk is loaded while the one before is summed.
+  template <typename Index>
+  __device__ __forceinline__ void run(const Index* all_cols, ChunkSums<A>& chunk) {
     constexpr int kFewRows = 2;
+    const Index* cols = all_cols + tile.begin.entry + lane_id();
+    const T* values = p.a.template values_of<T>(lanes.matrix) + tile.begin.entry + lane_id();
+    const Index* ends =
+        static_cast<const Index*>(p.a.crow_of(lanes.matrix).data) + tile.begin.row + 1 + lane_id();
+    const auto end_from = [&](int r) { return r + lane_id() < tile.rows ? ends[r] : 0; };
+    ChunkEntries<T, Index> loaded;
+    Index loaded_end = 0;
+    int next_entry = 0, next_row = -1;
+    bool is_ahead = false;
     while (row < tile.rows || entry < tile.entries) {
-      // Chunks after the first start on a cache line.
-      const int misalignment = (tile.begin.entry + entry) & (kWarp - 1);
-      const int count = smaller(tile.entries - entry, kChunkLength - misalignment);
-      const int64_t loaded_end = load_end(row + lane_id());
-      A products[kVectorEntries] = {};
-      stage_entries<kVectorEntries>(p, lanes, tile.begin.entry + entry, count, lane_id(), kWarp, valid,
-                                    [&](int u, A product) { products[u] = product; });
+      const int count = count_from(entry);
+      const bool is_on_course = entry == next_entry;
+      if (row != next_row) loaded_end = end_from(row);
+      if (!(is_ahead && is_on_course)) loaded.load(cols + entry, values + entry, count);
+      valid = __all_sync(kAllLanes, loaded.is_within(p.a.cols));
+      if (!valid) return;
+      A products[kVectorEntries];  // Those past `count` enter no row's sum.
+#pragma unroll
+      for (int u = 0; u < kVectorEntries; ++u) products[u] = lanes.stage(p, loaded.cols[u], loaded.values[u]);
       const int end = local_end(row + lane_id(), loaded_end);
       checked_begin(end, entry);
       if (!valid) return;
       const int rows = __popc(__ballot_sync(kAllLanes, end <= entry + count));
+
+      next_entry = entry + count;
+      next_row = row + rows;
+      loaded_end = end_from(next_row);
+      // A chunk with too many rows ends early, and so will the next, most likely.
+      is_ahead = is_on_course;
+      if (is_ahead) loaded.load(cols + next_entry, values + next_entry, count_from(next_entry));
       rows <= kFewRows ? sum_few_rows(products, count, end, rows)
                        : sum_many_rows(products, count, end, chunk);
       if (!valid) return;
@@ -178,7 +232,7 @@ struct VectorWalk {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(vector_warps(sizeof(T)) * kWarp)
+__global__ void __launch_bounds__(vector_warps(sizeof(T)) * kWarp, 1)
     multiply_vector(const __grid_constant__ TypedProduct<T> p, const MmPlan plan,
                     const MergeBuffers<Acc<T>> buffers) {
   constexpr int kTiles = vector_warps(sizeof(T)) - 1;  // The last warp only finds where the block ends.
@@ -198,7 +252,7 @@ __global__ void __launch_bounds__(vector_warps(sizeof(T)) * kWarp)
   if (!tile.valid) return assert_indices(false);
 
   VectorWalk<T> walk{p, {p, matrix, 0, 0}, tile, buffers.heads + flat};
-  walk.run(chunks[warp_id()]);
+  p.a.col_of(matrix).visit([&](auto* cols) { walk.run(cols, chunks[warp_id()]); });
   const Acc<T> tail = warp_sum(walk.carry);
   if (lane_id() > 0) return;
   buffers.tails[flat] = tail;

@@ -67,7 +67,7 @@ struct IndexArray {
 
 // `batch` CSR matrices of `nnz` entries, each of `inner` values. The indices are untrusted.
 struct Csr {
-  IndexArray crow, col;
+  IndexArray crow, col;  // Of one width.
   const void* values = nullptr;
   int64_t batch = 1, rows = 0, cols = 0, nnz = 0, inner = 1;
   int64_t crow_stride = 0, col_stride = 0, values_stride = 0;  // Between matrices; 0 shares the array.
