@@ -199,16 +199,6 @@ def path(request, monkeypatch):
         monkeypatch.setattr(_linear, "LAUNCH_COST", {"cpu": 0, "cuda": 0})
 
 
-def test_compiled_autograd(device):
-    m = CSRMatrix(random_sparse(4, 4, 0.5, device=device))
-    values = m.values().clone().requires_grad_()
-    learned = m.with_values(values)
-    loss = learned.to_dense().sum() + (learned @ torch.ones(4, 2, device=device)).sum()
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-        loss.backward()
-    assert_close(values.grad, torch.full_like(values, 3))
-
-
 def test_compiled_layers(path, device):
     model, counter = _model(device), CompileCounterWithBackend("aot_eager")
     eager = copy.deepcopy(model)

@@ -49,7 +49,6 @@ class Rule(_SingleLevelFunction):
     operator: ClassVar[OpOverload]
     # The output that has a derivative.
     differentiable_output: ClassVar[int] = 0
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     def __init_subclass__(cls) -> None:
         if "operator" in vars(cls):
