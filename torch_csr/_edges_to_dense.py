@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from . import _layout_rules  # noqa: F401
 from ._parts import as_size, describe
-from ._rule import transforms_active
+from ._rule import is_transformed
 
 ops = torch.ops.aten_csr
 
@@ -30,9 +30,7 @@ def edges_to_dense(
         raise TypeError(f"edges_to_dense: expected two tensors, but got {describe(index)} and {describe(values)}")
     shape = [as_size(size) for size in shape]
     target = None if device is None else torch.device(device)
-    tracked = (
-        transforms_active() or forward_ad._current_level >= 0 or (values.requires_grad and torch.is_grad_enabled())
-    )
+    tracked = is_transformed() or (values.requires_grad and torch.is_grad_enabled())
     if out is not None:
         if (values.requires_grad or out.requires_grad) and torch.is_grad_enabled():
             raise RuntimeError("edges_to_dense: out= does not support automatic differentiation")

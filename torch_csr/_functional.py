@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _autocast, _fake, _vmap  # noqa: F401
 from ._entries import reorder
-from ._parts import Kind, Operand, Parts, as_number, describe, is_sparse, rebuild, to_torch, unpack
+from ._parts import Kind, Operand, Parts, as_number, describe, is_sparse, rebuild, require_dense, to_torch, unpack
 from ._products import Transposed, call_addmm, call_mm, call_mm_reduce, call_sampled_mm, oriented
 from ._rule import is_transformed
 
@@ -28,25 +28,25 @@ def to_dense(
         rows = torch.as_tensor(rows, dtype=None if len(rows) else torch.int64, device=parts.col.device)
     if out is None:
         return _to_dense(*parts, rows, dtype)
-    _require_dense("to_dense", "out", out)
+    require_dense("to_dense", "out", out)
     ops._to_dense_out.default(*parts, rows, dtype, out)
     return out
 
 
 def from_dense(x: Tensor, *, index_dtype: torch.dtype = torch.int64) -> Tensor:
     """The non-zeros of `x` [..., M, N] as a torch CSR tensor."""
-    _require_dense("from_dense", "x", x)
+    require_dense("from_dense", "x", x)
     crow, col, values = ops.from_dense.default(x, False, 0, index_dtype)
     return to_torch(Parts(crow, col, values, (x.shape[-2], x.shape[-1])))
 
 
 def add(x: Tensor, a: Operand, *, alpha: complex = 1, out: Tensor | None = None) -> Tensor:
     """`x + alpha * a` for dense `x`, with the broadcasting and promotion of `torch.add`. `out` may be `x`."""
-    _require_dense("add", "x", x)
+    require_dense("add", "x", x)
     alpha = as_number(alpha)
     if out is None:
         return _add(x, *unpack(a), 1, alpha)
-    _require_dense("add", "out", out)
+    require_dense("add", "out", out)
     ops._add_out.default(x, *unpack(a), 1, alpha, out)
     return out
 
@@ -86,7 +86,7 @@ def mm(a: Operand, b: Operand, /, *, reduce: str = "sum", out: Tensor | None = N
     transposed = _transposed_for(sparse, parts, dense, dense_first)
     if out is None:
         return call_mm((*parts[:5], dense, dense_first, backend), transposed)
-    _require_dense("mm", "out", out)
+    require_dense("mm", "out", out)
     ops._addmm_out.default(None, *oriented(parts[:5], dense_first, transposed), dense, dense_first, 0, 1, backend, out)
     return out
 
@@ -103,21 +103,21 @@ def addmm(
     backend: str = "auto",
 ) -> Tensor:
     """`beta * c + alpha * mm(a, b)`, with `c` broadcast to the product. With `beta=0`, `c` is not read."""
-    _require_dense("addmm", "c", c)
+    require_dense("addmm", "c", c)
     sparse, parts, dense, dense_first = _factors("addmm", a, b)
     transposed = _transposed_for(sparse, parts, dense, dense_first)
     rest = (dense, dense_first, as_number(beta), as_number(alpha), backend)
     if out is None:
         return call_addmm((c, *parts[:5], *rest), transposed)
-    _require_dense("addmm", "out", out)
+    require_dense("addmm", "out", out)
     ops._addmm_out.default(c, *oriented(parts[:5], dense_first, transposed), *rest, out)
     return out
 
 
 def sampled_mm(a: Kind, x: Tensor, y: Tensor) -> Kind:
     """`x @ y` at the stored positions of `a`, whose values are not read."""
-    _require_dense("sampled_mm", "x", x)
-    _require_dense("sampled_mm", "y", y)
+    require_dense("sampled_mm", "x", x)
+    require_dense("sampled_mm", "y", y)
     parts = _matrix_parts("sampled_mm", a)
     wanted = y.requires_grad and torch.is_grad_enabled()
     transposed = a._pattern.known_transpose() if wanted and not isinstance(a, Tensor) else ()
@@ -136,11 +136,6 @@ def recompress(a: Parts) -> Parts:
     """The same matrix in the other layout: CSC for CSR, and CSR for CSC."""
     crow, col, order = ops.transpose.default(a.crow, a.col, a.size[::-1] if a.csc else a.size)
     return Parts(crow, col, reorder(a.values, order, a.dense_dim), a.size, not a.csc, a.dense_dim)
-
-
-def _require_dense(operation: str, name: str, operand: object) -> None:
-    if not isinstance(operand, Tensor) or operand.layout != torch.strided:
-        raise TypeError(f"{operation}: {name} must be a dense tensor, but got {describe(operand)}")
 
 
 def _matrix_parts(operation: str, a: Operand) -> Parts:
@@ -185,7 +180,7 @@ def _reduced_product(sparse: Operand, parts: Parts, b: Tensor, dense_first: bool
 
 
 def _copy_to_out(result: Tensor, out: Tensor) -> Tensor:
-    _require_dense("mm", "out", out)
+    require_dense("mm", "out", out)
     if out.device != result.device:
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {result.device} and {out.device}")
     if out.dtype != result.dtype:

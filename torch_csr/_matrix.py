@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import operator
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from torch.utils import _pytree as pytree
 from . import _functional
 from ._dynamo import TorchFunction
 from ._entries import entry_rows, reorder
-from ._parts import Operand, Parts, describe, is_sparse, to_torch, unpack
+from ._parts import Operand, Parts, as_size, is_sparse, require_dense, to_torch, unpack
 from ._pattern import Pattern
 from ._structure import canonicalize, select_rows
 from ._validate import validate
@@ -235,8 +234,7 @@ def _loads_without_data() -> bool:
 
 def _pattern_from(crow: Tensor, col: Tensor, shape: Sequence[int]) -> Pattern:
     for name, indices in (("crow", crow), ("col", col)):
-        if not isinstance(indices, Tensor) or indices.layout != torch.strided:
-            raise TypeError(f"CSRMatrix: {name} must be a dense tensor, but got {describe(indices)}")
+        require_dense("CSRMatrix", name, indices)
         if indices.dim() != 1:
             raise ValueError(f"CSRMatrix: {name} must have one dimension, but has shape {tuple(indices.shape)}")
     if crow.dtype not in (torch.int32, torch.int64) or col.dtype != crow.dtype:
@@ -244,15 +242,14 @@ def _pattern_from(crow: Tensor, col: Tensor, shape: Sequence[int]) -> Pattern:
     _require_one_device(crow, col)
     if len(shape) < 2 or shape[-2] < 0 or shape[-1] < 0:
         raise ValueError(f"CSRMatrix: shape must end in two sizes that are not negative, but is {tuple(shape)}")
-    rows, cols = (size if isinstance(size, (int, torch.SymInt)) else operator.index(size) for size in shape[-2:])
+    rows, cols = as_size(shape[-2]), as_size(shape[-1])
     if crow.shape[0] != rows + 1:
         raise ValueError(f"CSRMatrix: crow must have {rows + 1} elements for {rows} rows, but has {crow.shape[0]}")
     return Pattern(crow, col, (rows, cols))
 
 
 def _checked_values(pattern: Pattern, values: Tensor) -> Tensor:
-    if not isinstance(values, Tensor) or values.layout != torch.strided:
-        raise TypeError(f"CSRMatrix: values must be a dense tensor, but got {describe(values)}")
+    require_dense("CSRMatrix", "values", values)
     nnz = pattern.col.shape[0]
     if values.dim() == 0 or values.shape[-1] != nnz:
         raise ValueError(f"CSRMatrix: values must have shape [..., {nnz}], but have shape {tuple(values.shape)}")

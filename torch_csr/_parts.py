@@ -53,6 +53,11 @@ def describe(operand: object) -> str:
     return f"a tensor of layout {operand.layout}" if isinstance(operand, Tensor) else type(operand).__name__
 
 
+def require_dense(operation: str, name: str, operand: object) -> None:
+    if not isinstance(operand, Tensor) or operand.layout != torch.strided:
+        raise TypeError(f"{operation}: {name} must be a dense tensor, but got {describe(operand)}")
+
+
 def as_size(size: Any) -> Any:
     """One size of a shape, which users often have as a tensor: `index.max() + 1`."""
     return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _layout_rules  # noqa: F401
 from ._entries import reorder
 from ._functional import recompress
-from ._parts import Kind, Parts, as_size, describe, rebuild, to_torch, unpack
+from ._parts import Kind, Parts, as_size, describe, rebuild, require_dense, to_torch, unpack
 
 ops = torch.ops.aten_csr
 
@@ -29,8 +29,7 @@ def from_edges(
     The indices keep their dtype unless `index_dtype` is given or the shape needs int64.
     """
     for name, tensor in (("row", row), ("col", col), ("values", values)):
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise TypeError(f"from_edges: {name} must be a dense tensor, but got {describe(tensor)}")
+        require_dense("from_edges", name, tensor)
     if len(shape) < 2 or tuple(shape[2:]) not in ((), values.shape[1:]) or values.shape[:1] != row.shape[:1]:
         raise RuntimeError(
             f"from_edges: for shape {tuple(shape)} = (rows, columns, *dense sizes) and row of shape {list(row.shape)} "
