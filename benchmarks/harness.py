@@ -6,13 +6,13 @@ import platform
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import tables
+from benchmarks import tables, targets
 from torch_csr._timing import measure
 
 
@@ -70,6 +70,17 @@ class Report:
         except Exception as error:
             self.failed(error)
             return None
+
+    def run(self, sections: Iterable[Callable[[], None]]) -> None:
+        """Runs each section from the same seed, so that one failure costs one section. Prints tables and targets."""
+        for section in sections:
+            torch.manual_seed(0)
+            try:
+                section()
+            except Exception as error:
+                self.failed(error)
+        self.finish()
+        print(targets.render({self.name: self.data}))
 
     def failed(self, error: Exception) -> None:
         first_line = str(error).partition("\n")[0]

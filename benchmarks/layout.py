@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import torch_csr
-from benchmarks import harness, tables, targets, workloads
+from benchmarks import harness, tables, workloads
 from examples import differential_evolution
 
 # Sequences, greatest length, features.
@@ -155,14 +155,7 @@ def main() -> None:
     options.add_argument("--no-compile", action="store_true", help="run differential evolution without torch.compile")
     args = options.parse_args()
     bench = Bench(args)
-    for name in args.section:
-        torch.manual_seed(0)
-        try:
-            SECTIONS[name](bench)
-        except Exception as error:
-            bench.report.failed(error)
-    bench.report.finish()
-    print(targets.render({"layout": bench.report.data}))
+    bench.report.run(partial(SECTIONS[name], bench) for name in args.section)
 
 
 if __name__ == "__main__":

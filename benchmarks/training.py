@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import torch_csr
-from benchmarks import harness, tables, targets, workloads
+from benchmarks import harness, tables, workloads
 from torch_csr import CSRMatrix, _linear
 from torch_csr._entries import coordinates
 from torch_csr._timing import seconds_per_call
@@ -279,14 +279,7 @@ def main() -> None:
     options.add_argument("--shrink", type=int, default=1, help="divides the layers' sizes, for a quick trial")
     args = options.parse_args()
     bench = Bench(args)
-    for name in args.section:
-        torch.manual_seed(0)
-        try:
-            SECTIONS[name](bench)
-        except Exception as error:
-            bench.failed(error)
-    bench.finish()
-    print(targets.render({"training": bench.data}))
+    bench.run(partial(SECTIONS[name], bench) for name in args.section)
 
 
 if __name__ == "__main__":
