@@ -70,7 +70,7 @@ using SampledMm = void(const Sparse& a, const Dense& x, const Dense& y, const c1
                        const c10::Scalar& beta, const at::Tensor& out);
 
 // Stable. Returns crow [patterns, cols + 1], col [patterns, nnz] and, for each new entry, its old position
-// within its matrix [patterns, nnz]; all contiguous and in the index dtype.
+// within its matrix [patterns, nnz]; all contiguous and in the index dtype, which can number the rows.
 using Transpose = ThreeTensors(const Sparse& pattern);
 
 }  // namespace signature

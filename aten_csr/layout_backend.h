@@ -3,8 +3,6 @@
 
 #include <c10/util/ArrayRef.h>
 
-#include <limits>
-
 #include "aten_csr/backend.h"
 
 namespace aten_csr {
@@ -25,11 +23,6 @@ struct Bytes {
   const void* data;
   int64_t size;
 };
-
-// `preferred`, or int64 where that cannot hold `largest`.
-inline at::ScalarType index_dtype_for(int64_t largest, at::ScalarType preferred = at::kInt) {
-  return largest > std::numeric_limits<int32_t>::max() ? at::kLong : preferred;
-}
 
 namespace signature {
 

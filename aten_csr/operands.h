@@ -4,9 +4,15 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <limits>
 #include <utility>
 
 namespace aten_csr {
+
+// `preferred`, or int64 where that cannot hold `largest`.
+inline at::ScalarType index_dtype_for(int64_t largest, at::ScalarType preferred = at::kInt) {
+  return largest > std::numeric_limits<int32_t>::max() ? at::kLong : preferred;
+}
 
 // `batch` CSR matrices of `nnz` entries each; an entry holds `inner` values.
 //

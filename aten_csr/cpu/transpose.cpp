@@ -1,8 +1,6 @@
 // A stable counting sort by column, in which each thread counts and then places one piece of the entries.
 #include "aten_csr/cpu/transpose.h"
 
-#include <limits>
-
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/indices.h"
@@ -13,10 +11,6 @@ namespace aten_csr::cpu {
 namespace {
 
 constexpr int64_t kEntriesPerTask = 8192;
-
-bool rows_fit(const Sparse& a) {
-  return a.col.scalar_type() == at::kLong || a.rows - 1 <= std::numeric_limits<int32_t>::max();
-}
 
 // Each piece has a counter for every column, so a matrix with few entries a column gets few pieces.
 int64_t count_pieces(const Sparse& a) {
@@ -112,22 +106,22 @@ at::Tensor sort_positions(const Sparse& a, const Sparse& t) {
 }  // namespace
 
 ThreeTensors transpose(const Sparse& pattern) {
-  TORCH_CHECK(rows_fit(pattern), "int32 indices cannot hold the transpose of a matrix of ", pattern.rows,
-              " rows; use int64");
   check_indices(pattern);
   const Sparse t = allocate_transposed_pattern(pattern, pattern.col.scalar_type());
   return {t.crow, t.col, sort_positions(pattern, t)};
 }
 
 Sparse transposed(const Sparse& a) {
-  Sparse t = allocate_transposed_pattern(a, rows_fit(a) ? a.col.scalar_type() : at::kLong);
+  const at::ScalarType index_dtype = index_dtype_for(a.rows - 1, a.col.scalar_type());
+  Sparse t = allocate_transposed_pattern(a, index_dtype);
   const int64_t value_sets = a.patterns() == 1 && a.values_stride == 0 ? 1 : a.batch;
   t.values = allocate({value_sets, a.nnz}, a.values.scalar_type());
   t.values_stride = value_sets > 1 ? a.nnz : 0;
   dispatch_size(a.values.element_size(), [&](auto tag) {
     using T = typename decltype(tag)::type;
     T* new_values = mutable_elements_of<T>(t.values);
-    if (value_sets == a.patterns() && rows_fit(a)) {  // The values travel with their entries.
+    if (value_sets == a.patterns() &&
+        index_dtype == a.col.scalar_type()) {  // The values travel with their entries.
       const auto move = [new_values, values = elements_of<T>(a.values), stride = a.values_stride,
                          nnz = a.nnz](int64_t matrix, int64_t entry, int64_t place) {
         new_values[matrix * nnz + place] = values[matrix * stride + entry];

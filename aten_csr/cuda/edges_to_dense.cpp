@@ -62,13 +62,6 @@ FlatEdges stage(const at::Tensor& index, const at::Tensor& values, at::IntArrayR
   return edges;
 }
 
-kernels::RunReduction reduction_of(Reduce reduce) {
-  using kernels::RunReduction;
-  if (reduce == Reduce::Sum) return RunReduction::Sum;
-  if (reduce == Reduce::Mean) return RunReduction::Mean;
-  return reduce == Reduce::Amax ? RunReduction::Amax : RunReduction::Amin;
-}
-
 }  // namespace
 
 FlatEdges flatten_edges(const at::Tensor& index, const at::Tensor& values, at::IntArrayRef shape,

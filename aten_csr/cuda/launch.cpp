@@ -107,6 +107,13 @@ kernels::Number number_of(const c10::Scalar& scalar) {
   return {value.real(), 0, value.real() < 0 ? scalar.toLong() : static_cast<int64_t>(scalar.toUInt64())};
 }
 
+kernels::Reduction reduction_of(Reduce reduce) {
+  using kernels::Reduction;
+  if (reduce == Reduce::Sum) return Reduction::Sum;
+  if (reduce == Reduce::Mean) return Reduction::Mean;
+  return reduce == Reduce::Amax ? Reduction::Amax : Reduction::Amin;
+}
+
 Dense repack(const Dense& x, const Launch& launch) {
   const int64_t matrices = x.batch_stride == 0 ? 1 : x.batch;
   Dense copy = Dense::contiguous(launch.empty({matrices, x.rows, x.cols}, x.data.scalar_type()), x.batch,

@@ -34,6 +34,7 @@ kernels::IndexArray index_array(const at::Tensor& indices);
 kernels::Csr csr_of(const Sparse& a);
 kernels::Strided strided_of(const Dense& x);
 kernels::Number number_of(const c10::Scalar& scalar);
+kernels::Reduction reduction_of(Reduce reduce);
 
 // A copy of `x`, whose inner size is 1, with contiguous rows. A shared matrix stays shared.
 Dense repack(const Dense& x, const Launch& launch);

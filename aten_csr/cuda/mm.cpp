@@ -30,13 +30,6 @@ std::atomic<const Strategy*> forced_strategy{&kAutomatic};
 constexpr int64_t kFreeBytes = 1 << 20;
 constexpr int64_t kPanelStep = 32;
 
-kernels::Reduction reduction_of(Reduce reduce) {
-  using kernels::Reduction;
-  if (reduce == Reduce::Sum) return Reduction::Sum;
-  if (reduce == Reduce::Mean) return Reduction::Mean;
-  return reduce == Reduce::Amax ? Reduction::Amax : Reduction::Amin;
-}
-
 int64_t sparse_bytes(const kernels::Product& p) {
   const int64_t index_bytes = p.a.col.is_64_bit ? 8 : 4;
   return p.a.patterns() * ((p.a.rows + p.a.nnz) * index_bytes + p.a.nnz * kernels::element_bytes(p.dtype));

@@ -7,10 +7,6 @@
 namespace aten_csr::cuda {
 namespace {
 
-at::ScalarType narrowest_index_dtype(int64_t nnz, int64_t cols) {
-  return std::max(nnz, cols) <= INT32_MAX ? at::kInt : at::kLong;
-}
-
 // The `rows` x `cols` matrices that a sort of the entries of `a` gives, with room for their indices.
 Sparse allocate_sorted(const Sparse& a, int64_t rows, int64_t cols, at::ScalarType index_dtype,
                        const Launch& launch) {
@@ -82,8 +78,6 @@ bool transposes_trivially(const Sparse& a, const Sparse& transposed) {
 ThreeTensors transpose(const Sparse& pattern) {
   const Launch launch(pattern.crow);
   const at::ScalarType index_dtype = pattern.crow.scalar_type();
-  TORCH_CHECK(index_dtype == at::kLong || pattern.rows - 1 <= INT32_MAX, "int32 indices cannot hold the ",
-              pattern.rows, " columns of the transpose");
   const Sparse sorted = allocate_sorted(pattern, pattern.cols, pattern.rows, index_dtype, launch);
   const at::Tensor order = launch.empty(sorted.col.sizes(), index_dtype);
   if (!transposes_trivially(pattern, sorted)) regroup(sorted, order, launch, sort_by_column(pattern, launch));
@@ -92,7 +86,7 @@ ThreeTensors transpose(const Sparse& pattern) {
 
 Sparse transpose_with_values(const Sparse& a) {
   const Launch launch(a.crow);
-  Sparse sorted = allocate_sorted(a, a.cols, a.rows, narrowest_index_dtype(a.nnz, a.rows), launch);
+  Sparse sorted = allocate_sorted(a, a.cols, a.rows, index_dtype_for(std::max(a.nnz, a.rows)), launch);
   sorted.values = a.values;
   if (!transposes_trivially(a, sorted)) regroup_with_values(a, sorted, launch, sort_by_column(a, launch));
   return sorted;
@@ -108,7 +102,7 @@ Sparse compress_coo(const at::Tensor& row, const at::Tensor& col, const at::Tens
     launch.check();
     return a;
   }
-  Sparse sorted = allocate_sorted(a, rows, cols, narrowest_index_dtype(a.nnz, cols), launch);
+  Sparse sorted = allocate_sorted(a, rows, cols, index_dtype_for(std::max(a.nnz, cols)), launch);
   regroup_with_values(a, sorted, launch, [&](const kernels::Regroup& to, void* workspace) {
     kernels::sort_coo(index_array(row), index_array(col), values.const_data_ptr(), to, workspace,
                       launch.queue());

@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename T>
 __device__ __forceinline__ Acc<T> combine(const Runs& runs, Acc<T> so_far, Acc<T> value) {
-  if (runs.reduction == RunReduction::Sum || runs.reduction == RunReduction::Mean) return so_far + value;
-  const bool wants_larger = runs.reduction == RunReduction::Amax;
+  if (runs.reduction == Reduction::Sum || runs.reduction == Reduction::Mean) return so_far + value;
+  const bool wants_larger = runs.reduction == Reduction::Amax;
   if constexpr (std::is_integral_v<Acc<T>>) {
     // Integers come as unsigned. With the sign bit flipped, signed ones compare in the same way.
     const Acc<T> flip = runs.is_signed ? Acc<T>{1} << (8 * sizeof(T) - 1) : 0;
@@ -65,7 +65,7 @@ __device__ __forceinline__ T reduce_run(const Runs& runs, int64_t begin, int64_t
     }
   }
   if constexpr (std::is_floating_point_v<Acc<T>>) {
-    if (runs.reduction == RunReduction::Mean) result /= static_cast<Acc<T>>(end - begin);
+    if (runs.reduction == Reduction::Mean) result /= static_cast<Acc<T>>(end - begin);
   }
   return narrow<T>(result);
 }

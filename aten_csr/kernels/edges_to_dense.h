@@ -17,8 +17,6 @@ struct Edges {
 
 void flatten_edges(const Edges& edges, IndexArray offsets, const Queue& queue);
 
-enum class RunReduction { Sum, Mean, Amax, Amin };
-
 // The arguments of the back ends' `reduce_runs`. `values` is [count, inner] and `out` is [out_rows, inner].
 struct Runs {
   IndexArray slots;
@@ -26,7 +24,7 @@ struct Runs {
   const void* values;
   void* out;
   int64_t count, inner, out_rows;
-  RunReduction reduction;
+  Reduction reduction;
   bool is_signed;
 };
 

@@ -7,8 +7,6 @@
 
 namespace aten_csr::kernels {
 
-enum class Reduction { Sum, Mean, Amax, Amin };
-
 // out = alpha * reduce(a, b) + beta * c, with `n` columns. The output is not empty.
 struct Product {
   Dtype dtype = Dtype::Float;

@@ -34,6 +34,8 @@ enum class Dtype {
   E5M2Fnuz,
 };
 
+enum class Reduction { Sum, Mean, Amax, Amin };
+
 // An int32 or int64 array. The width is a run-time value, which halves the number of kernels to compile.
 struct IndexArray {
   void* data = nullptr;

@@ -129,12 +129,12 @@ void mm_out(const Product& product, const at::Tensor& out) {
   }
 }
 
-Reduce parse_reduce(std::string_view name) {
+Reduce parse_reduce(const char* op, std::string_view name) {
   if (name == "sum") return Reduce::Sum;
   if (name == "mean") return Reduce::Mean;
   if (name == "amax" || name == "max") return Reduce::Amax;
-  TORCH_CHECK(name == "amin" || name == "min",
-              "mm: expected reduce to be \"sum\", \"mean\", \"amax\" or \"amin\", but got \"", name, '"');
+  TORCH_CHECK(name == "amin" || name == "min", op,
+              ": expected reduce to be \"sum\", \"mean\", \"amax\" or \"amin\", but got \"", name, '"');
   return Reduce::Amin;
 }
 
@@ -203,7 +203,7 @@ std::tuple<at::Tensor, at::Tensor> mm_reduce_op(const at::Tensor& crow, const at
                                                 const at::Tensor& b, std::string_view reduce,
                                                 bool keep_winners) {
   const KernelScope scope;
-  return mm_reduce({"mm", crow, col, values, size, false}, b, parse_reduce(reduce), keep_winners);
+  return mm_reduce({"mm", crow, col, values, size, false}, b, parse_reduce("mm", reduce), keep_winners);
 }
 
 #ifdef ATEN_CSR_WITH_CUDA

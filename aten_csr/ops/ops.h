@@ -36,7 +36,7 @@ struct Product {
 at::Tensor mm(const Product& product);
 void mm_out(const Product& product, const at::Tensor& out);
 
-Reduce parse_reduce(std::string_view name);
+Reduce parse_reduce(const char* op, std::string_view name);
 
 // Returns the product and the winning entries, which are empty unless kept.
 std::tuple<at::Tensor, at::Tensor> mm_reduce(const Compressed& a, const at::Tensor& b, Reduce reduce,

@@ -217,10 +217,7 @@ at::Tensor reduce_runs_op(const at::Tensor& values, const at::Tensor& order, con
   const KernelScope scope;
   const char* op = "from_edges";
   common_device(op, {&order, &slots, &values});
-  TORCH_CHECK(
-      name == "sum" || name == "mean" || name == "amax" || name == "amin" || name == "max" || name == "min",
-      op, R"(: expected reduce to be "sum", "mean", "amax" or "amin", but got ")", name, '"');
-  const Reduce reduce = parse_reduce(name);
+  const Reduce reduce = parse_reduce(op, name);
   const bool fits = reduce == Reduce::Mean ? values.is_floating_point() || values.is_complex()
                                            : reduce == Reduce::Sum || !values.is_complex();
   TORCH_CHECK(fits, op, ": reduce=\"", name, "\" is not defined for ", values.scalar_type());

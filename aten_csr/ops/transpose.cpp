@@ -1,7 +1,5 @@
 #include "aten_csr/ops/transpose.h"
 
-#include <limits>
-
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
 
@@ -35,7 +33,7 @@ at::Tensor reorder_values(const Compressed& a, const at::Tensor& positions) {
 ThreeTensors transpose_pattern(const Compressed& a) {
   const Compressed pattern = a.pattern();
   const Sparse stored = pattern.stored(pattern.batch);
-  TORCH_CHECK(a.col.scalar_type() == at::kLong || stored.rows - 1 <= std::numeric_limits<int32_t>::max(),
+  TORCH_CHECK(index_dtype_for(stored.rows - 1, a.col.scalar_type()) == a.col.scalar_type(),
               "transpose: int32 indices cannot number ", stored.rows, " lines; use int64");
   const auto [crow, col, positions] = ATEN_CSR_BACKEND(a.device(), transpose)(stored);
   const auto with_batch = [&](const at::Tensor& array) {

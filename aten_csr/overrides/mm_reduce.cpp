@@ -20,7 +20,7 @@ Results mm_reduce(const Call& call) {
   const at::Tensor &sparse = call.tensor(0), &b = call.tensor(1);
   if (!is_reducible(sparse, b)) return {};
   const bool keep_winners = at::GradMode::is_enabled() && (sparse.requires_grad() || b.requires_grad());
-  const Reduce reduce = ops::parse_reduce(call[2].toStringView());
+  const Reduce reduce = ops::parse_reduce("mm", call[2].toStringView());
   auto [out, winners] = ops::mm_reduce(arrays_of("mm", sparse), b, reduce, keep_winners);
   return {std::move(out), std::move(winners)};
 }
@@ -29,7 +29,7 @@ Results mm_reduce_backward(const Call& call) {
   const at::Tensor &sparse = call.tensor(0), &grad = call.tensor(1), &b = call.tensor(2);
   if (!is_reducible(sparse, b) || !is_strided(grad)) return {};
   const ops::Compressed a = arrays_of("mm", sparse);
-  const Reduce reduce = ops::parse_reduce(call[3].toStringView());
+  const Reduce reduce = ops::parse_reduce("mm", call[3].toStringView());
   const c10::List<bool> mask = call[5].toBoolList();
   const auto [values_grad, b_grad] =
       ops::mm_reduce_backward(a, b, grad, reduce, call.tensor(4), {mask[0], mask[1]});
