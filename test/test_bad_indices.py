@@ -26,6 +26,17 @@ def test_the_error_names_position_and_value(call):
                 assert {position, value} <= set(map(int, re.findall(r"-?\d+", str(error.value)))), str(error.value)
 
 
+@pytest.mark.parametrize("length", [1, 9], ids=["short rows", "long rows"])
+@pytest.mark.parametrize("first, column", [(True, -1), (False, 12), (False, 2**31 - 1)])
+def test_a_column_that_would_land_in_another_row(length, first, column, index_dtype):
+    crow = torch.arange(4, dtype=index_dtype) * length
+    col = torch.arange(1, length + 1, dtype=index_dtype).repeat(3)
+    entry = length if first else 2 * length - 1
+    col[entry] = column
+    with pytest.raises(INDEX_ERRORS, match=rf"col_indices\[{entry}\] = {column}, in row 1"):
+        torch_csr.to_dense(csr(crow, col, torch.ones(3 * length), (3, 12)))
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_targets_stay_untouched(fault):
     a, _, _ = malformed(fault, "cpu")

@@ -100,6 +100,19 @@ def test_one_untidy_row_among_sorted_ones(device, dtype, width):
             check(case, name, from_rows(rows, cols, dtype, (torch.int32, torch.int64)[i % 2]), device)
 
 
+@pytest.mark.parametrize("lengths", [[5], [4], [0, 0, 7, 1, 0, 3], [0] * 200 + [1500]], ids=len)
+def test_one_duplicate_among_short_rows(device, lengths, index_dtype):
+    """The CPU takes the entries of short rows 1024 at a time, and a row may lie across that cut."""
+    cols = max(lengths) + 2
+    tidy = from_lengths(lengths * (3000 // sum(lengths)), cols, dtype=torch.int8, index_dtype=index_dtype)
+    with Cases() as case:
+        check(case, "tidy", tidy, device)
+        for entry in (1, 1023, 1024, 1025, 2048, tidy._nnz() - 1):
+            crow, col, values = (t.clone() for t in parts(tidy))
+            col[entry] = col[entry - 1]
+            check(case, f"entry {entry}", csr(crow, col, values, tidy.shape), device)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(300, 37), (40, 1024), (3, 33_003)], ids=str)
 def test_views(device, dtype, shape):

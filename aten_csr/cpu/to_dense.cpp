@@ -3,6 +3,7 @@
 #include "aten_csr/backend.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
+#include "aten_csr/cpu/plain_to_dense.h"
 #include "aten_csr/cpu/simd.h"
 #include "aten_csr/cpu/tiles.h"
 
@@ -37,9 +38,12 @@ void write_entries(const Run& run, const T* values, const Dense& out, T* data) {
 }  // namespace
 
 void to_dense(const Sparse& a, const at::Tensor& rows, const Dense& out, Output output) {
-  with_canonical_rows(a, rows, out, output, [&](const CanonicalRows& canonical) {
+  const auto prepare_memory = [&] {
     prefer_huge_pages(out);
-    const bool zeroed = output == Output::Fresh && zero_lazily(out);
+    return output == Output::Fresh && zero_lazily(out);
+  };
+  const auto write = [&](const CanonicalRows& canonical) {
+    const bool zeroed = prepare_memory();
     dispatch_size(out.data.element_size(), [&](auto tag) {
       using T = typename decltype(tag)::type;
       T* data = mutable_elements_of<T>(out.data);
@@ -50,7 +54,12 @@ void to_dense(const Sparse& a, const at::Tensor& rows, const Dense& out, Output 
           },
           [&](const Run& run) { write_entries(run, canonical.values<T>(run), out, data); });
     });
-  });
+  };
+  if (output == Output::Fresh && !rows.defined() && is_plain_output(out)) {
+    if (!try_plain_to_dense(a, out, prepare_memory())) write(CanonicalRows(a));
+  } else {
+    with_canonical_rows(a, rows, out, output, write);
+  }
 }
 
 }  // namespace aten_csr::cpu
