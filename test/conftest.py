@@ -12,6 +12,8 @@ from support.matrices import csr
 
 # Tests build malformed tensors on purpose; an explicit choice also silences PyTorch's notice.
 torch.sparse.check_sparse_tensor_invariants.disable()
+# Otherwise an earlier test's graph may be collected during a capture, which invalidates that capture.
+torch.compiler.config.force_cudagraph_gc = True
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
