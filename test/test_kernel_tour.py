@@ -75,7 +75,9 @@ def test_other_products(device):
         assert_equal(torch_csr.mm(matrix.t(), x.to(device)), densify(a).T @ x)
         assert_equal(torch_csr.sampled_mm(matrix, x.to(device), b.to(device).T).values(), reference.sample(a, x @ b.T))
     tiny, many = random_sparse(3, 4, 0.6), whole_numbers((4400, 4, 2))
+    even = from_lengths([20] * 100, 2600)
     for strategy in each_mm_strategy(device):
+        assert_equal(torch_csr.mm(convert(even, device), b.to(device)), densify(even) @ b, strategy)
         assert_equal(torch_csr.mm(convert(tiny, device), many.to(device)), densify(tiny) @ many, strategy)
     gathered = torch.ops.aten_csr._gather(*parts(matrix)[:2], a.shape, False, 0, densify(a).to(device))
     assert_equal(gathered, a.values())

@@ -23,6 +23,7 @@ const Strategy kStrategies[] = {
     {"merge_spread", {MmKernel::Merge, true}},
     {"rows", {MmKernel::Rows, false}},
     {"rows_spread", {MmKernel::Rows, true}},
+    {"rows_or_merge", {MmKernel::Rows, false, true}},
 };
 std::atomic<const Strategy*> forced_strategy{&kAutomatic};
 
@@ -57,8 +58,9 @@ kernels::Product panel_of(kernels::Product p, int64_t first, int64_t width) {
 // The workspace grows with the columns, so a very wide product goes in panels.
 void multiply(const kernels::Product& p, const Launch& launch) {
   const kernels::MmPlan plan = kernels::plan_mm(p, launch.queue(), forced_strategy.load()->choice);
-  if (plan.kernel == MmKernel::Rows) return kernels::mm_rows(p, plan, launch.queue());
-  const int64_t bytes = kernels::mm_workspace(p, plan).bytes;
+  if (plan.kernel == MmKernel::Rows && !plan.has_rival) return kernels::mm_rows(p, plan, launch.queue());
+  const kernels::MmPlan merge = plan.has_rival ? kernels::plan_rival(p, plan, launch.queue()) : plan;
+  const int64_t bytes = kernels::mm_workspace(p, merge).bytes;
   if (bytes > std::max(kFreeBytes, (sparse_bytes(p) + p.n * bytes_per_column_of_b(p)) / 2) &&
       p.n > kPanelStep) {
     const int64_t half = kernels::round_up(p.n / 2, kPanelStep);
@@ -66,7 +68,8 @@ void multiply(const kernels::Product& p, const Launch& launch) {
     return multiply(panel_of(p, half, p.n), launch);
   }
   const c10::DataPtr workspace = launch.workspace(bytes);
-  kernels::mm_merge(p, plan, workspace.get(), launch.queue());
+  if (plan.has_rival) kernels::mm_rows(p, plan, launch.queue());
+  kernels::mm_merge(p, merge, workspace.get(), launch.queue());
 }
 
 // A column-major `b` costs a whole memory access for each element, so where its rows are reused it is turned

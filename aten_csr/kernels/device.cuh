@@ -185,4 +185,11 @@ void launch_follower(int64_t blocks, size_t shared_bytes, const Queue& queue, co
   cudaLaunchKernelEx(&config, kKernel, args...);
 }
 
+// For a kernel that only sometimes `follows` one of ours.
+template <auto kKernel, typename... Args>
+void launch_step(bool follows, int64_t blocks, size_t shared_bytes, const Queue& queue, const Args&... args) {
+  if (follows) return launch_follower<kKernel>(blocks, shared_bytes, queue, args...);
+  kKernel<<<grid_size(blocks), kThreads, shared_bytes, queue.stream>>>(args...);
+}
+
 }  // namespace aten_csr::kernels

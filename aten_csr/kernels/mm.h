@@ -42,12 +42,17 @@ constexpr int vector_warps(int element_bytes) {
   return element_bytes > 4 ? 12 : 16;
 }
 
+ATEN_CSR_HOST_DEVICE int64_t longest_usual_row(int64_t mean_row) {
+  return mean_row * 3 / 2 + 16;
+}
+
 // A group of threads shares each entry and covers one slab of the output's columns.
 struct MmPlan {
   MmKernel kernel;
   MmLanes lanes;
   int group_log2;
-  int64_t slabs;
+  int64_t slabs, mean_row;
+  bool has_rival;  // Both kernels are launched, and the device picks one: see mm_choice.cuh.
 
   // Merge: a group takes `share` of the path, so a block takes `tile`. For a vector, a warp takes `tile`.
   int row_weight, share, tile;
@@ -62,11 +67,14 @@ struct MmPlan {
 
 struct MmChoice {
   std::optional<MmKernel> kernel;
-  bool spread = false;
+  bool spread = false, has_rival = false;
 };
 
 // `forced` is followed where the product allows it.
 MmPlan plan_mm(const Product& product, const Queue& queue, MmChoice forced = {});
+
+// The Merge plan that follows a Rows plan with a rival.
+MmPlan plan_rival(const Product& product, const MmPlan& rows, const Queue& queue);
 
 // Where the Merge kernel keeps what its two or three launches hand on, as offsets into the workspace.
 struct MergeWorkspace {

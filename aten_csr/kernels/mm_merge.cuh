@@ -1,12 +1,15 @@
 // A tile of the merge path times a matrix: each group of threads walks an equal share of it.
 #pragma once
 
+#include "aten_csr/kernels/mm_choice.cuh"
 #include "aten_csr/kernels/mm_lanes.cuh"
 #include "aten_csr/kernels/mm_tiles.cuh"
 
 namespace aten_csr::kernels {
 
 static __global__ void __launch_bounds__(kThreads) find_borders(const Csr a, const MmPlan plan, Cut* cuts) {
+  if (stands_down(a, plan)) return hand_on();
+  await_leader();
   release_follower();
   const int64_t i = grid_thread() / kWarp;
   if (i >= a.patterns() * (plan.tiles + 1)) return;
@@ -84,6 +87,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(typename Lane
   const unsigned index = blockIdx.x % tiles, slab = blockIdx.x / tiles % slabs,
                  matrix = blockIdx.x / tiles / slabs;
   const Lanes lanes(p, matrix, slab, group_log2);
+  if (stands_down(p.a, plan)) {
+    if (threadIdx.x == 0 && slab == 0) buffers.seams[matrix * tiles + index] = Seam{};
+    return hand_on();
+  }
   const MergeTile tile = open_tile(p.a, plan, buffers.cuts, matrix, index);
   if (!tile.valid) return assert_indices(false);
   const Cut begin = tile.begin;
@@ -145,12 +152,11 @@ void launch_merge(const Product& product, const MmPlan& plan, void* workspace, c
       staging_bytes<Lanes>(plan) + (kThreads / kWarp << plan.group_log2) * sizeof(typename Lanes::Partial);
   if (plan.cuts_first) {
     const int64_t warps = p.a.patterns() * (plan.tiles + 1);
-    find_borders<<<grid_size(ceil_div(warps * kWarp, kThreads)), kThreads, 0, queue.stream>>>(p.a, plan,
-                                                                                              buffers.cuts);
-    launch_follower<multiply_tiles<Lanes>>(blocks, shared_bytes, queue, p, plan, buffers);
-  } else {
-    multiply_tiles<Lanes><<<grid_size(blocks), kThreads, shared_bytes, queue.stream>>>(p, plan, buffers);
+    launch_step<find_borders>(plan.has_rival, ceil_div(warps * kWarp, kThreads), 0, queue, p.a, plan,
+                              buffers.cuts);
   }
+  launch_step<multiply_tiles<Lanes>>(plan.has_rival || plan.cuts_first, blocks, shared_bytes, queue, p, plan,
+                                     buffers);
   launch_close_seams<typename Lanes::Reducer>(p, plan, buffers, queue);
 }
 

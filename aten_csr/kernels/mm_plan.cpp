@@ -22,6 +22,13 @@ int64_t threads_across(const Product& p, MmLanes lanes) {
   return ceil_div(p.n, lanes == MmLanes::Packed ? kPackBytes / element_bytes(p.dtype) : kSpreadColumns);
 }
 
+// Rows is up to twice as fast as Merge on even rows, and up to three times as slow on uneven ones. The
+// launches that let the device choose pay once the work outlasts them.
+bool deserves_rival(const Product& p, MmLanes lanes) {
+  return lanes != MmLanes::Single && p.a.nnz >= 16 * p.a.rows &&
+         p.a.batch * p.a.nnz >= (6 << 20) / threads_across(p, lanes);
+}
+
 // Rows leaves a long row to one block, so it is chosen only where no row can be much longer than the mean, or
 // where all the work is little. For a few columns its single launch counts for more.
 MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
@@ -29,7 +36,7 @@ MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
   const int64_t across = threads_across(p, lanes), mean_row = a.nnz / a.rows;
   const bool is_little = a.nnz <= 32 * 1024 && (a.nnz * across <= 1024 * 1024 || a.rows < kThreads);
   if (is_little && std::min(a.nnz, a.cols) <= 4096 && mean_row <= 256) return MmKernel::Rows;
-  const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : 32;
+  const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : deserves_rival(p, lanes) ? 128 : 32;
   const bool fills_device = a.batch * a.rows * ceil_div(across, kWarp) >= 8 * queue.multiprocessors;
   return mean_row >= 16 && a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
 }
@@ -55,7 +62,7 @@ int choose_group_log2(const Product& p, const MmPlan& plan, const Queue& queue) 
 }
 
 void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
-  const int64_t teams = p.a.batch * p.a.rows * plan.slabs, mean_row = p.a.nnz / p.a.rows;
+  const int64_t teams = p.a.batch * p.a.rows * plan.slabs, mean_row = plan.mean_row;
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMostRowsThreads;
   const int64_t team_entries = plan.lanes == MmLanes::Single ? kVectorEntries : 2 * kStepEntries;
   // Add groups to a team while the device has idle threads, or the mean row has work for them.
@@ -68,7 +75,7 @@ void plan_rows(const Product& p, const Queue& queue, MmPlan& plan) {
       mean_row >= 64 && plan.group_log2 >= 3 && (teams << plan.team_log2) * 4 >= device_threads * 3;
   plan.threads = reuses_b ? kMostRowsThreads : kThreads;
   plan.long_row =
-      std::max<int64_t>(mean_row * 3 / 2 + 16, 8 * kStepEntries << (plan.team_log2 - plan.group_log2));
+      std::max<int64_t>(longest_usual_row(mean_row), 8 * kStepEntries << (plan.team_log2 - plan.group_log2));
   // Long rows tend to stand together. A step of the golden ratio deals them out evenly over the blocks.
   plan.row_step = mean_row >= 16 && p.a.rows <= INT32_MAX ? std::max<int64_t>(p.a.rows * 0.618, 1) : 1;
   while (std::gcd(plan.row_step, p.a.rows) != 1) ++plan.row_step;
@@ -108,17 +115,31 @@ void plan_merge(const Product& p, const Queue& queue, MmPlan& plan) {
   plan.tiles = ceil_div(path, plan.tile);
 }
 
+MmPlan plan_kernel(const Product& p, MmKernel kernel, MmLanes lanes, bool has_rival, const Queue& queue) {
+  MmPlan plan{};
+  plan.kernel = kernel;
+  plan.lanes = lanes;
+  plan.has_rival = has_rival;
+  plan.mean_row = p.a.nnz / p.a.rows;
+  plan.group_log2 = choose_group_log2(p, plan, queue);
+  plan.slabs = ceil_div(threads_across(p, lanes), 1 << plan.group_log2);
+  (kernel == MmKernel::Rows ? plan_rows : plan_merge)(p, queue, plan);
+  return plan;
+}
+
 }  // namespace
 
 MmPlan plan_mm(const Product& p, const Queue& queue, MmChoice forced) {
-  MmPlan plan{};
-  plan.lanes = choose_lanes(p, forced.spread);
+  const MmLanes lanes = choose_lanes(p, forced.spread);
   const bool rows_can = is_real_float(p.dtype) && !is_extreme(p.reduction);
-  plan.kernel = rows_can ? forced.kernel.value_or(choose_kernel(p, plan.lanes, queue)) : MmKernel::Merge;
-  plan.group_log2 = choose_group_log2(p, plan, queue);
-  plan.slabs = ceil_div(threads_across(p, plan.lanes), 1 << plan.group_log2);
-  (plan.kernel == MmKernel::Rows ? plan_rows : plan_merge)(p, queue, plan);
-  return plan;
+  const MmKernel kernel = rows_can ? forced.kernel.value_or(choose_kernel(p, lanes, queue)) : MmKernel::Merge;
+  const bool has_rival = kernel == MmKernel::Rows && lanes != MmLanes::Single &&
+                         (forced.kernel ? forced.has_rival : deserves_rival(p, lanes));
+  return plan_kernel(p, kernel, lanes, has_rival, queue);
+}
+
+MmPlan plan_rival(const Product& p, const MmPlan& rows, const Queue& queue) {
+  return plan_kernel(p, MmKernel::Merge, rows.lanes, true, queue);
 }
 
 MergeWorkspace mm_workspace(const Product& p, const MmPlan& plan) {

@@ -2,6 +2,7 @@
 // also sweep the columns side by side, so in a fairly dense matrix they find the rows of `b` in L1.
 #pragma once
 
+#include "aten_csr/kernels/mm_choice.cuh"
 #include "aten_csr/kernels/mm_lanes.cuh"
 
 namespace aten_csr::kernels {
@@ -42,9 +43,13 @@ __device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes,
                                         });
     if constexpr (Lanes::kColumns > 1) {
       __syncwarp();
+      // A running pointer, or the compiler saves a register by working out `slots` again in every step.
+      const int own_first = (member >> group_log2) * kStepEntries, step = chunk >> group_log2;
+      const Entry* next = slots + own_first;
 #pragma unroll 1
-      for (int i = (member >> group_log2) * kStepEntries; i < count; i += chunk >> group_log2) {
-        lanes.add(p, partial, slots + i, count - i, 0);
+      for (int left = count - own_first; left > 0; left -= step, next += step) {
+        const void* aligned = __builtin_assume_aligned(next, alignof(Entry));
+        lanes.add(p, partial, static_cast<const Entry*>(aligned), left, 0);
       }
       __syncwarp();
     }
@@ -66,6 +71,8 @@ __global__ void __launch_bounds__(kMostRowsThreads)
   const auto slots_of = [&](int warp) { return reinterpret_cast<Entry*>(shared) + warp * kWarpSlots; };
   const int group_log2 = Lanes::kColumns == 1 ? 0 : plan.group_log2, group = 1 << group_log2;
   const int member = threadIdx.x & ((1 << plan.team_log2) - 1), warps = blockDim.x / kWarp;
+  if (plan.has_rival) release_follower();
+  if (stands_down(p.a, plan)) return;
   bool valid = true, is_long;
   {
     const RowTask task = row_task(p, plan, grid_thread() >> plan.team_log2);

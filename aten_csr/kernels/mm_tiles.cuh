@@ -10,7 +10,7 @@ namespace aten_csr::kernels {
 
 // The first row that ends in a tile, or -1, and the tile in which that row began.
 struct Seam {
-  int64_t row, first_tile;
+  int64_t row = -1, first_tile = 0;
 };
 
 template <typename State>
@@ -46,7 +46,7 @@ __device__ __forceinline__ MergeTile tile_between(const Csr& a, const MmPlan& pl
 // kernels check that it rises in between.
 __device__ __forceinline__ Seam seam_of(const Csr& a, const MmPlan& plan, int64_t matrix,
                                         const MergeTile& tile, int64_t row_begin, bool& valid) {
-  if (tile.rows == 0) return {-1, 0};
+  if (tile.rows == 0) return {};
   valid &= tile.begin.row == 0 ? row_begin == 0 : row_begin >= 0;
   if (tile.begin.row + tile.rows == a.rows) valid &= a.crow_of(matrix)[a.rows] == a.nnz;
   return {tile.begin.row, (larger<int64_t>(row_begin, 0) + plan.row_weight * tile.begin.row) / plan.tile};

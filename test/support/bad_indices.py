@@ -66,6 +66,7 @@ CALLS = {
     "mm": lambda a: a @ ones(a, a.shape[1], 8),
     "mm_by_merge": mm_by("merge"),
     "mm_by_rows": mm_by("rows"),
+    "mm_by_either": mm_by("rows_or_merge"),
     "cusparse": lambda a: torch_csr.mm(a, ones(a, a.shape[1], 8), backend="cusparse" if a.is_cuda else "auto"),
     "transposed_mm": lambda a: a.t() @ ones(a, a.shape[0], 8),
     "linear": lambda a: torch.nn.functional.linear(ones(a, 8, a.shape[1]), a),
