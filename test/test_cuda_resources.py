@@ -64,6 +64,11 @@ def test_a_products_workspace_is_smaller_than_its_operands(name):
                     assert workspace(lambda a=a, b=b: a @ b) < b.nbytes + sum(t.nbytes for t in parts(a))
 
 
+def test_a_batch_against_one_fairly_dense_matrix_needs_little_workspace():
+    a, b = from_lengths([256] * 4096, 512, device="cuda"), torch.ones(256, 512, 32, device="cuda")
+    assert workspace(lambda: torch_csr.mm(a, b)) < b.nbytes + sum(t.nbytes for t in parts(a))
+
+
 @pytest.mark.parametrize("view", [padded, oddly_padded, column_major, padded_column_major])
 def test_a_dense_operand_with_a_leading_dimension_is_not_copied(view):
     a, b = from_lengths([4] * 100, 50_000, device="cuda"), view(torch.ones(50_000, 32, device="cuda"))

@@ -57,12 +57,13 @@ kernels::Product panel_of(kernels::Product p, int64_t first, int64_t width) {
 
 // The workspace grows with the columns, so a very wide product goes in panels.
 void multiply(const kernels::Product& p, const Launch& launch) {
-  const kernels::MmPlan plan = kernels::plan_mm(p, launch.queue(), forced_strategy.load()->choice);
+  const int64_t spare_bytes = std::max(kFreeBytes, (sparse_bytes(p) + p.n * bytes_per_column_of_b(p)) / 2);
+  const kernels::MmPlan plan =
+      kernels::plan_mm(p, launch.queue(), spare_bytes, forced_strategy.load()->choice);
   if (plan.kernel == MmKernel::Rows && !plan.has_rival) return kernels::mm_rows(p, plan, launch.queue());
   const kernels::MmPlan merge = plan.has_rival ? kernels::plan_rival(p, plan, launch.queue()) : plan;
   const int64_t bytes = kernels::mm_workspace(p, merge).bytes;
-  if (bytes > std::max(kFreeBytes, (sparse_bytes(p) + p.n * bytes_per_column_of_b(p)) / 2) &&
-      p.n > kPanelStep) {
+  if (bytes > spare_bytes && p.n > kPanelStep) {
     const int64_t half = kernels::round_up(p.n / 2, kPanelStep);
     multiply(panel_of(p, 0, half), launch);
     return multiply(panel_of(p, half, p.n), launch);

@@ -161,7 +161,7 @@ __device__ __forceinline__ void release_follower() {
 #endif
 }
 
-// A follower calls this before it touches memory.
+// A follower calls this before it touches memory that earlier kernels may still be using.
 __device__ __forceinline__ void await_leader() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -35,6 +35,8 @@ constexpr int kSpreadColumns = 4;
 constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it uses the first.
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
 constexpr int kMostRowsThreads = 1024;
+constexpr int kHarmlessSkew =
+    32;  // A block of Rows sums a row of this many mean rows as fast as a warp sums one.
 
 // The warps in a block of the Merge kernel for a vector: as many as have the registers for two chunks of
 // entries. Their shared memory stays within 32 KiB, since the next size would take as much again from L1.
@@ -70,8 +72,8 @@ struct MmChoice {
   bool spread = false, has_rival = false;
 };
 
-// `forced` is followed where the product allows it.
-MmPlan plan_mm(const Product& product, const Queue& queue, MmChoice forced = {});
+// `forced` is followed where the product allows it. Rows gets no rival that needs over `spare_bytes`.
+MmPlan plan_mm(const Product& product, const Queue& queue, size_t spare_bytes, MmChoice forced = {});
 
 // The Merge plan that follows a Rows plan with a rival.
 MmPlan plan_rival(const Product& product, const MmPlan& rows, const Queue& queue);
