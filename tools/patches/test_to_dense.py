@@ -25,9 +25,11 @@ class TestCsrToDense(TestCase):
         self.assertEqual(x.view(torch.int32)[0], values.view(torch.int32))
 
     def test_uninitialised_is_zero(self, device):
-        a = torch.empty(3, 4, layout=torch.sparse_csr, device=device)
-        a.crow_indices().fill_(-1)
-        self.assertEqual(a.to_dense(), torch.zeros(3, 4, device=device))
+        # TestCase turns the checks on, and what torch.empty returns does not pass them.
+        with torch.sparse.check_sparse_tensor_invariants(enable=False):
+            a = torch.empty(3, 4, layout=torch.sparse_csr, device=device)
+            a.crow_indices().fill_(-1)
+            self.assertEqual(a.to_dense(), torch.zeros(3, 4, device=device))
 
     def test_blocks_fall_back(self, device):
         x = torch.eye(4, device=device)
