@@ -12,12 +12,9 @@ pytestmark = pytest.mark.cuda
 COLS = 2000
 
 
-def row_pointers(rows, kind):
-    """Each kind has 200 entries a row on average."""
-    lengths = torch.tensor([10, 700, 0, 90] if kind == "uneven" else [190, 210, 200, 200]).repeat(rows // 4)
-    if kind == "hub":
-        lengths -= 5
-        lengths[1234] += 5 * rows
+def row_pointers(rows, even):
+    """Either way 200 entries a row on average."""
+    lengths = torch.tensor([190, 210, 200, 200] if even else [10, 700, 0, 90]).repeat(rows // 4)
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
 
 
@@ -26,12 +23,10 @@ def matrix(crow, values):
     return csr(crow, col, values, (len(crow) - 1, COLS), index_dtype=torch.int64, device="cuda")
 
 
-@pytest.mark.parametrize(
-    "kind, chosen, other", [("even", "rows", "merge"), ("uneven", "merge", "rows"), ("hub", "merge", "rows")]
-)
-def test_the_kernel_follows_the_rows(kind, chosen, other):
+@pytest.mark.parametrize("even, chosen, other", [(True, "rows", "merge"), (False, "merge", "rows")])
+def test_the_kernel_follows_the_rows(even, chosen, other):
     """The two kernels add in different orders, so the bits tell which one ran."""
-    a = matrix(row_pointers(4000, kind), torch.randn(4000 * 200, device="cuda"))
+    a = matrix(row_pointers(4000, even), torch.randn(4000 * 200, device="cuda"))
     b = torch.randn(COLS, 128, device="cuda")
     results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
     assert_same_bits(results["auto"], results[chosen])
@@ -42,7 +37,7 @@ def test_the_kernel_follows_the_rows(kind, chosen, other):
 @pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
 def test_a_pattern_that_changes_between_calls(rows, captured):
     """Exactly one kernel adds to the total, after the write of `crow` and before the next one."""
-    pointers = [row_pointers(rows, kind) for kind in ("even", "uneven")]
+    pointers = [row_pointers(rows, even) for even in (True, False)]
     a = matrix(pointers[0].clone(), whole_numbers((rows * 200,), device="cuda"))
     b, total = whole_numbers((COLS, 64), device="cuda"), torch.zeros(rows, 64, device="cuda")
     dense = sum(

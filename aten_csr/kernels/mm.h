@@ -35,8 +35,6 @@ constexpr int kSpreadColumns = 4;
 constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it uses the first.
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
 constexpr int kMostRowsThreads = 1024;
-constexpr int kHarmlessSkew =
-    32;  // A block of Rows sums a row of this many mean rows as fast as a warp sums one.
 
 // The warps in a block of the Merge kernel for a vector: as many as have the registers for two chunks of
 // entries. Their shared memory stays within 32 KiB, since the next size would take as much again from L1.

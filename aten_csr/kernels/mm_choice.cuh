@@ -8,38 +8,21 @@
 
 namespace aten_csr::kernels {
 
-constexpr int kSamples = 64;
-
-// Unchecked: the kernel that runs checks `crow`.
-__device__ __forceinline__ int64_t entries_between(const Csr& a, int64_t first_row, int64_t end_row) {
-  return static_cast<uint64_t>(a.crow[end_row]) - a.crow[first_row];
-}
-
-__device__ __forceinline__ bool is_odd_row(const Csr& a, int64_t mean_row, int sample) {
-  constexpr uint64_t kGoldenStep = 0x9e3779b97f4a7c15;  // Covers the rows evenly, and follows no period.
-  const int64_t row = __umul64hi((sample + 1) * kGoldenStep, a.rows);
-  const int64_t length = entries_between(a, row, row + 1);
-  return length < mean_row / 2 || length > longest_usual_row(mean_row);
-}
-
-// A lone hub escapes the sampled rows, but shows in the sum of its stretch.
-__device__ __forceinline__ bool is_heavy_stretch(const Csr& a, int64_t mean_row, int sample) {
-  const int64_t first = a.rows * sample / kSamples, end = a.rows * (sample + 1) / kSamples;
-  const int64_t usual = (end - first) * mean_row;
-  return entries_between(a, first, end) > usual + larger(usual / 8, kHarmlessSkew * mean_row);
-}
-
 // Whether the product is the other kernel's. The whole block calls it.
 //
 // Rows is an ordinary launch, so all earlier work has ended when it starts, and it uses no workspace. Its
 // followers may therefore read `crow` and write the workspace before `await_leader`.
 __device__ __forceinline__ bool stands_down(const Csr& a, const MmPlan& plan) {
-  constexpr int kFewestOdd = 8;
+  constexpr int kSamples = 64, kFewestOdd = 8;
+  constexpr uint64_t kGoldenStep = 0x9e3779b97f4a7c15;  // Covers the rows evenly, and follows no period.
   if (!plan.has_rival) return false;
-  const int sample = threadIdx.x % kSamples, test = threadIdx.x / kSamples;
-  const bool is_odd = test == 0 && is_odd_row(a, plan.mean_row, sample);
-  const bool is_heavy = test == 1 && is_heavy_stretch(a, plan.mean_row, sample);
-  const bool is_uneven = __syncthreads_count(is_odd) >= kFewestOdd || __syncthreads_or(is_heavy);
+  bool is_odd = false;
+  if (threadIdx.x < kSamples) {
+    const int64_t row = __umul64hi((threadIdx.x + 1) * kGoldenStep, a.rows);
+    const int64_t length = static_cast<uint64_t>(a.crow[row + 1]) - a.crow[row];
+    is_odd = length < plan.mean_row / 2 || length > longest_usual_row(plan.mean_row);
+  }
+  const bool is_uneven = __syncthreads_count(is_odd) >= kFewestOdd;
   return is_uneven != (plan.kernel == MmKernel::Merge);
 }
 

@@ -29,15 +29,15 @@ bool deserves_rival(const Product& p, MmLanes lanes) {
          p.a.batch * p.a.nnz >= (6 << 20) / threads_across(p, lanes);
 }
 
-// Rows leaves a long row to one block, so it is chosen only where no row can be much longer than the mean,
-// where a rival takes over if one is, or where all the work is little. For a few columns its single launch
-// counts for more.
-MmKernel choose_kernel(const Product& p, MmLanes lanes, bool has_rival, const Queue& queue) {
+// Rows leaves a long row to one block, so it is chosen only where no row can be much longer than the mean, or
+// where all the work is little. For a few columns its single launch counts for more. Sparser matrices may be
+// banded, and then only Merge finds the rows of `b` in L1.
+MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
   const Csr& a = p.a;
   const int64_t across = threads_across(p, lanes), mean_row = a.nnz / a.rows;
   const bool is_little = a.nnz <= 32 * 1024 && (a.nnz * across <= 1024 * 1024 || a.rows < kThreads);
   if (is_little && std::min(a.nnz, a.cols) <= 4096 && mean_row <= 256) return MmKernel::Rows;
-  const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : has_rival ? 128 : kHarmlessSkew;
+  const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : 32;
   const bool fills_device = a.batch * a.rows * ceil_div(across, kWarp) >= 8 * queue.multiprocessors;
   return mean_row >= 16 && a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
 }
@@ -137,11 +137,9 @@ MmPlan plan_mm(const Product& p, const Queue& queue, size_t spare_bytes, MmChoic
   };
   if (!is_real_float(p.dtype) || is_extreme(p.reduction)) return plan(MmKernel::Merge, false);
   if (forced.kernel) return plan(*forced.kernel, forced.has_rival && lanes != MmLanes::Single);
-  if (deserves_rival(p, lanes) && choose_kernel(p, lanes, true, queue) == MmKernel::Rows &&
-      mm_workspace(p, plan(MmKernel::Merge, true)).bytes <= spare_bytes) {
-    return plan(MmKernel::Rows, true);
-  }
-  return plan(choose_kernel(p, lanes, false, queue), false);
+  const MmKernel kernel = choose_kernel(p, lanes, queue);
+  return plan(kernel, kernel == MmKernel::Rows && deserves_rival(p, lanes) &&
+                          mm_workspace(p, plan(MmKernel::Merge, true)).bytes <= spare_bytes);
 }
 
 MmPlan plan_rival(const Product& p, const MmPlan& rows, const Queue& queue) {

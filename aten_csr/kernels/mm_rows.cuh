@@ -61,7 +61,7 @@ __device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes,
 }
 
 template <typename Lanes>
-__global__ void __launch_bounds__(kMostRowsThreads, 1)
+__global__ void __launch_bounds__(kMostRowsThreads)
     multiply_rows(const TypedProduct<typename Lanes::T> p, const MmPlan plan) {
   using Partial = typename Lanes::Partial;
   using Entry = typename Lanes::Entry;
