@@ -9,6 +9,7 @@
 #include <c10/util/TypeCast.h>
 
 #include <algorithm>
+#include <numeric>
 
 // Kernels for dense + alpha * sparse, into a contiguous result. No thread walks
 // a row, so the lengths of the rows do not matter, and neighboring threads read
@@ -20,6 +21,7 @@ namespace at::native::csr_add {
 constexpr int kThreads = 256;
 constexpr int kEntriesPerBlock = 1024;
 constexpr int kTileBytes = 32 * 1024;
+constexpr int kVectorBytes = 16;
 constexpr int kTilesPerRepairBlock = 16;
 
 // A batch of CSR matrices. CSC is the CSR of the transpose, with the strides of
@@ -171,35 +173,45 @@ __global__ void add_in_place_kernel(
   });
 }
 
-// The first entry at or after an offset in the dense matrix.
-template <typename scalar_t, typename index_t>
-__device__ __forceinline__ int64_t first_entry_at(
-    const Addend<scalar_t, index_t>& a,
-    int64_t offset) {
-  const int64_t row = offset / a.cols;
-  const int64_t col = offset - row * a.cols;
-  const int64_t begin = a.crow[row];
-  const int64_t end = col == 0 ? begin : a.crow[row + 1];
-  CUDA_KERNEL_ASSERT(0 <= begin && begin <= end && end <= a.nnz);
-  return block_lower_bound(a.col, begin, end, col);
-}
+// An offset in the dense matrix, and the entries among which it falls.
+struct Border {
+  int64_t row, col, begin, end;
 
-// kTileBytes of one matrix of the result. Neighbors run the same search for
-// their common border, so each entry is assigned to exactly one tile. It lies
-// inside that tile unless its row is unsorted and crosses a border.
+  template <typename scalar_t, typename index_t>
+  __device__ Border(const Addend<scalar_t, index_t>& a, int64_t offset)
+      : row(offset / a.cols),
+        col(offset - row * a.cols),
+        begin(a.crow[row]),
+        end(a.crow[row + (col > 0)]) {}
+
+  // The first entry at or after the offset. The whole block calls it.
+  template <typename scalar_t, typename index_t>
+  __device__ __forceinline__ int64_t first_entry(
+      const Addend<scalar_t, index_t>& a) const {
+    CUDA_KERNEL_ASSERT(0 <= begin && begin <= end && end <= a.nnz);
+    return block_lower_bound(a.col, begin, end, col);
+  }
+};
+
+// Each matrix of the result is cut into `per_matrix` tiles of `size` elements.
+struct Tiling {
+  int size, per_matrix;
+};
+
+// Neighbors run the same search for their common border, so each entry is
+// assigned to exactly one tile. It lies inside that tile unless its row is
+// unsorted and crosses a border.
 template <typename scalar_t, typename index_t>
 struct Tile {
-  static constexpr int64_t kSize = kTileBytes / sizeof(scalar_t);
-
   Addend<scalar_t, index_t> a;
   int64_t matrix_offset, begin, end;
 
-  __device__ Tile(Addend<scalar_t, index_t> all, int index, int tiles_per_matrix)
+  __device__ Tile(Addend<scalar_t, index_t> all, int index, Tiling tiling)
       : a(all),
-        matrix_offset(index / tiles_per_matrix * a.numel()),
-        begin(index % tiles_per_matrix * kSize),
-        end(std::min(begin + kSize, a.numel())) {
-    a.select(index / tiles_per_matrix);
+        matrix_offset(index / tiling.per_matrix * a.numel()),
+        begin(index % tiling.per_matrix * int64_t{tiling.size}),
+        end(std::min(begin + tiling.size, a.numel())) {
+    a.select(index / tiling.per_matrix);
   }
 
   __device__ bool contains(int64_t offset) const {
@@ -209,10 +221,11 @@ struct Tile {
   // The whole block calls it.
   template <typename F>
   __device__ __forceinline__ void for_each(F f) const {
-    const int64_t first_entry = first_entry_at(a, begin);
-    const int64_t end_entry = first_entry_at(a, end);
+    const Border low(a, begin), high(a, end);
+    const int64_t first_entry = low.first_entry(a);
+    const int64_t end_entry = high.first_entry(a);
     for_each_entry(
-        a, first_entry, end_entry, begin / a.cols, (end - 1) / a.cols, f);
+        a, first_entry, end_entry, low.row, high.row - (high.col == 0), f);
   }
 };
 
@@ -223,8 +236,8 @@ __device__ __forceinline__ void block_copy(
     const scalar_t* __restrict__ in,
     int stride,
     int size) {
-  constexpr int kWidth = 16 / sizeof(scalar_t);
-  struct alignas(16) Vector {
+  constexpr int kWidth = kVectorBytes / sizeof(scalar_t);
+  struct alignas(kVectorBytes) Vector {
     scalar_t items[kWidth];
   };
   const auto is_aligned = [](const void* pointer) {
@@ -260,11 +273,11 @@ __global__ void copy_and_add_kernel(
     const scalar_t* dense,
     int dense_stride,
     Addend<scalar_t, index_t> a,
-    int tiles_per_matrix,
+    Tiling tiling,
     bool* needs_repair) {
   __shared__ uint4 storage[kTileBytes / sizeof(uint4)];
   scalar_t* sums = reinterpret_cast<scalar_t*>(storage);
-  const Tile<scalar_t, index_t> tile(a, blockIdx.x, tiles_per_matrix);
+  const Tile<scalar_t, index_t> tile(a, blockIdx.x, tiling);
   const int64_t offset = tile.matrix_offset + tile.begin;
   const int size = tile.end - tile.begin;
   block_copy(sums, dense + offset * dense_stride, dense_stride, size);
@@ -279,7 +292,7 @@ __global__ void copy_and_add_kernel(
   });
   left_out = __syncthreads_or(left_out);
   block_copy(out + offset, sums, 1, size);
-  if (threadIdx.x == 0) {
+  if (threadIdx.x == 0 && needs_repair != nullptr) {
     needs_repair[blockIdx.x] = left_out;
   }
 }
@@ -290,14 +303,14 @@ C10_LAUNCH_BOUNDS_1(kThreads)
 __global__ void repair_kernel(
     scalar_t* out,
     Addend<scalar_t, index_t> a,
-    int tiles_per_matrix,
+    Tiling tiling,
     const bool* needs_repair) {
   const int64_t first = blockIdx.x * kTilesPerRepairBlock;
   const int64_t end =
-      std::min(first + kTilesPerRepairBlock, a.batches * tiles_per_matrix);
+      std::min(first + kTilesPerRepairBlock, a.batches * tiling.per_matrix);
   for (int64_t index = first; index < end; ++index) {
     if (needs_repair[index]) {
-      const Tile<scalar_t, index_t> tile(a, index, tiles_per_matrix);
+      const Tile<scalar_t, index_t> tile(a, index, tiling);
       tile.for_each([&](int64_t i, scalar_t value) {
         if (!tile.contains(i)) {
           atomic_add(out + tile.matrix_offset, i, a.numel(), value);
@@ -322,24 +335,30 @@ void copy_and_add(
     const Tensor& out,
     const Tensor& dense,
     const Addend<scalar_t, index_t>& a) {
-  const int64_t per_matrix = ceil_div(a.numel(), Tile<scalar_t, index_t>::kSize);
+  // Tiles of whole rows need neither searches nor repairs.
+  constexpr int64_t kCapacity = kTileBytes / sizeof(scalar_t);
+  const int64_t unit = std::lcm(a.cols, int64_t{kVectorBytes / sizeof(scalar_t)});
+  const bool whole_rows = unit <= kCapacity;
+  const int64_t size = whole_rows ? kCapacity / unit * unit : kCapacity;
+  const int64_t per_matrix = ceil_div(a.numel(), size);
   const int tiles = c10::checked_convert<int>(a.batches * per_matrix, "int");
-  const Tensor needs_repair = out.new_empty({tiles}, kBool);
+  const Tiling tiling{static_cast<int>(size), static_cast<int>(per_matrix)};
+  const Tensor flags = whole_rows ? Tensor() : out.new_empty({tiles}, kBool);
+  bool* needs_repair = whole_rows ? nullptr : flags.mutable_data_ptr<bool>();
   const auto stream = at::cuda::getCurrentCUDAStream();
   copy_and_add_kernel<<<tiles, kThreads, 0, stream>>>(
       out.mutable_data_ptr<scalar_t>(),
       dense.const_data_ptr<scalar_t>(),
       /*dense_stride=*/dense.is_contiguous() ? 1 : 0,
       a,
-      per_matrix,
-      needs_repair.mutable_data_ptr<bool>());
+      tiling,
+      needs_repair);
   C10_CUDA_KERNEL_LAUNCH_CHECK();
-  repair_kernel<<<ceil_div(tiles, kTilesPerRepairBlock), kThreads, 0, stream>>>(
-      out.mutable_data_ptr<scalar_t>(),
-      a,
-      per_matrix,
-      needs_repair.const_data_ptr<bool>());
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  if (!whole_rows) {
+    repair_kernel<<<ceil_div(tiles, kTilesPerRepairBlock), kThreads, 0, stream>>>(
+        out.mutable_data_ptr<scalar_t>(), a, tiling, needs_repair);
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
 }
 
 } // namespace at::native::csr_add
