@@ -66,4 +66,4 @@ $(foreach sm,$(SM),$(eval $(call compile_for,$(sm))))
 	@touch $@
 
 clean:
-	rm -rf build dist torch_csr.egg-info torch_csr/_C*.so torch_csr/_build.json
+	rm -rf build dist torch_csr.egg-info torch_csr/_lib torch_csr/_C*.so torch_csr/_build.json

@@ -11,7 +11,6 @@ copy=build/asan
 mkdir -p "$copy"
 rm -rf "$copy"/{aten_csr,torch_csr,test}
 cp -rp aten_csr torch_csr test setup.py pyproject.toml README.md "$copy"
-rm -f "$copy"/torch_csr/_C*.so
 cd "$copy"
 TORCH_CSR_CUDA=0 \
   TORCH_CSR_CXXFLAGS="-O1 -g -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \

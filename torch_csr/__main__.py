@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from . import _installation
+from . import _installation, _native
 from ._cli import demo
 from ._io.load import load_on_cpu
 
@@ -17,11 +17,10 @@ MAX_EMPTY_ROWS = 10_000_000
 def _default_device() -> str:
     if not torch.cuda.is_available():
         return "cpu"
-    if (_installation.build_record() or {}).get("cuda"):
-        return "cuda"
-    print("This copy was built without CUDA, so the demo runs on the CPU. Put nvcc on PATH or set CUDA_HOME.")
-    print(_installation.rebuild_advice())
-    return "cpu"
+    if message := _native.missing_kernels(torch.device("cuda")):
+        print(f"The demo runs on the CPU, because {message}")
+        return "cpu"
+    return "cuda"
 
 
 def main() -> int:

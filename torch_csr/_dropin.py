@@ -42,8 +42,7 @@ def _switch(on: bool) -> None:
 
 @functools.cache
 def _warn_of_unused_gpu() -> None:
-    built = _installation.build_record()
-    if built and not built["cuda"] and torch.cuda.device_count() > 0:
+    if not _installation.has_cuda() and torch.cuda.device_count() > 0:
         advice = "Put nvcc on PATH or set CUDA_HOME, then rebuild it with TORCH_CSR_CUDA=1."
         warnings.warn(
             f"torch_csr was built without CUDA, so CUDA tensors keep PyTorch's kernels. {advice}", stacklevel=3
@@ -53,7 +52,8 @@ def _warn_of_unused_gpu() -> None:
 def enable() -> None:
     """Runs PyTorch's CSR and CSC operators on our kernels, in the whole process. A second call does nothing.
 
-    No other thread may be running sparse operators during the switch.
+    No other thread may be running sparse operators during the switch. A GPU that this build has no kernels for stays
+    with PyTorch's, and the first sparse operator on it warns.
 
     Example:
         >>> torch_csr.enable()

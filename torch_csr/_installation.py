@@ -1,5 +1,7 @@
 """What this copy was built for and how to build it again. Works without the compiled library."""
 
+import contextlib
+import functools
 import json
 import os
 import platform
@@ -13,44 +15,46 @@ from typing import Any
 import torch
 
 PACKAGE = Path(__file__).resolve().parent
-LIBRARY = PACKAGE / "_C.abi3.so"
+LIBRARIES = PACKAGE / "_lib"
+BINDING = LIBRARIES / f"torch-{torch.__version__}.so"
 
 
-def build_record() -> dict[str, Any] | None:
-    """What setup.py wrote beside the library, or None if there is no complete build."""
-    try:
-        return json.loads((PACKAGE / "_build.json").read_text()) if LIBRARY.exists() else None
-    except (OSError, ValueError):
-        return None
+def build_records() -> dict[str, dict[str, Any]]:
+    """What setup.py wrote beside each binding, by the version of its torch."""
+    records = []
+    for binding in sorted(LIBRARIES.glob("torch-*.so")):
+        with contextlib.suppress(OSError, ValueError):  # The build did not finish.
+            records.append(json.loads(binding.with_suffix(".json").read_text()))
+    return {record["torch"]: record for record in records}
 
 
-def _installed_from() -> str | None:
-    """The source that pip built this copy from, if pip kept a record of one."""
-    installed = next(iter(metadata.distributions(name="torch_csr", path=[str(PACKAGE.parent)])), None)
-    origin = json.loads(installed.read_text("direct_url.json") or "{}") if installed else {}
-    if vcs := origin.get("vcs_info"):
-        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    url = origin.get("url")
-    return url if url and not url.endswith(".whl") else None
+@functools.cache
+def build_record() -> dict[str, Any]:
+    """That of the binding for the running torch."""
+    return build_records()[str(torch.__version__)]
+
+
+def has_cuda() -> bool:
+    return bool(build_record()["cuda"])
 
 
 def _can_build_wheels() -> bool:
-    return bool(find_spec("setuptools") and (find_spec("wheel") or find_spec("setuptools.command.bdist_wheel")))
+    """Runs on every import, so it must not import setuptools, as looking for one of its submodules would."""
+    tools = find_spec("setuptools")
+    if tools is None or tools.origin is None:
+        return False
+    return bool(find_spec("wheel")) or (Path(tools.origin).parent / "command" / "bdist_wheel.py").exists()
 
 
-def rebuild_advice() -> str:
-    """A sentence that ends in the one command that builds this copy for the running torch."""
+def rebuild_command(*settings: str) -> str:
+    """The one command that builds this copy for the running torch, with `settings` in its environment."""
     if (PACKAGE.parent / "aten_csr").is_dir():
-        where, target = "", ["--editable", str(PACKAGE.parent)]
-    elif source := _installed_from():
-        where, target = "", ["--no-cache-dir", source]
+        target = ["--editable", str(PACKAGE.parent)]
     else:
-        where, target = " in torch_csr's source folder", ["."]
+        target = ["--no-cache-dir", str(LIBRARIES / "source.tar.gz")]
     pip = [sys.executable, "-m", "pip", "install"]
-    command = shlex.join([*pip, "--no-build-isolation", "--no-deps", "--force-reinstall", *target])
-    if not _can_build_wheels():
-        command = f"{shlex.join([*pip, 'setuptools>=70.1'])} && {command}"
-    return f"To build it for this torch, run{where}:\n    {command}"
+    command = shlex.join([*settings, *pip, "--no-build-isolation", "--no-deps", "--force-reinstall", *target])
+    return command if _can_build_wheels() else f"{shlex.join(pip)} setuptools wheel ninja && {command}"
 
 
 def _version(distribution: str) -> str:
@@ -76,11 +80,12 @@ def _driver() -> str:
 
 def describe() -> str:
     """What a bug report needs."""
-    built = build_record() or {}
+    records = build_records()
+    built = records.get(str(torch.__version__)) or next(iter(records.values()), {})
     back_ends = f"CPU, CUDA {built['cuda']} for {built['architectures']}" if built.get("cuda") else "CPU only"
     facts = {
         "torch_csr": f"{built.get('version', 'not built')} in {PACKAGE}",
-        "built for torch": built.get("torch", "none"),
+        "built for torch": ", ".join(records) or "none",
         "back ends": back_ends if built else "none",
         "compiler": built.get("compiler", "none"),
         "torch": f"{torch.__version__} in {Path(torch.__file__).parent}",

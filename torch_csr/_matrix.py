@@ -11,9 +11,17 @@ from torch import Tensor
 from ._core.entries import coordinates, reorder
 from ._core.operand import Operand, as_size, is_sparse, require_dense, unpack
 from ._core.parts import Parts
-from ._core.pattern import Pattern
+from ._core.pattern import Pattern, may_cache
+from ._core.registration import ops
 from ._core.sparse_tensor import to_torch
-from ._core.torch_private import TorchFunction, loads_without_data, pytree
+from ._core.torch_private import (
+    TorchFunction,
+    is_tracing,
+    loads_without_data,
+    pytree,
+    transforms_active,
+    without_wrapper,
+)
 from ._methods import TensorMethods
 from ._ops.convert import to_dense
 from ._ops.elementwise import would_be_dense
@@ -24,6 +32,8 @@ from ._ops.validate import validate
 from ._torch_functions import FUNCTIONS, add, sub
 
 FORMAT_VERSION = 1
+
+_csr_mm = without_wrapper(ops._csr_mm.default)
 
 
 class CSRMatrix(TensorMethods):
@@ -198,11 +208,19 @@ class CSRMatrix(TensorMethods):
         """The same pattern, and its plans, with the values `v` [..., nnz]."""
         return on_pattern(self._pattern, _checked_values(self._pattern, v))
 
-    def prepare(self) -> "CSRMatrix":
-        """Builds the plans now, for compiled code and CUDA graphs, which cannot keep them. Returns `self`."""
+    def prepare(self, *, optimize: bool = False) -> "CSRMatrix":
+        """Builds the plans now, for compiled code and CUDA graphs, which cannot keep them. Returns `self`.
+
+        Args:
+            optimize: also looks for an order of the rows in which neighbours share columns, and keeps it if it finds
+                one. That waits for the device, and speeds up repeated products and attention on large graphs.
+                Rows and columns keep their numbers.
+        """
         if not torch.compiler.is_compiling():
             with torch.inference_mode(False):
-                self._pattern.plans()
+                if optimize and may_cache(self.col_indices()):
+                    validate(self)
+                self._pattern.optimize() if optimize else self._pattern.plans()
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> "CSRMatrix":
@@ -239,6 +257,17 @@ class CSRMatrix(TensorMethods):
     to_sparse = to_sparse_coo
 
     def __matmul__(self, other: Operand) -> Any:
+        pattern = self._pattern
+        # A small product spends more time in Python than in its kernel, so one that needs no plan goes straight there.
+        if (
+            type(other) is Tensor
+            and not (torch.compiler.is_compiling() or is_tracing() or transforms_active())
+            and not (other.requires_grad or pattern.has_row_order)
+            and other.layout is torch.strided
+            and 0 < other.ndim < 3
+            and other.shape[0] == pattern.size[1]
+        ):
+            return _csr_mm(pattern.crow, pattern.col, self._values, other)
         return mm(self, other)
 
     def __rmatmul__(self, other: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 // Cuts a product into blocks of rows and slabs of columns, and writes each with alpha, beta and `c` applied.
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <vector>
 
-#include "aten_csr/backend/mm.h"
+#include "aten_csr/backend/scheduled.h"
 #include "aten_csr/backend/transpose.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
@@ -99,19 +100,31 @@ class Product {
         element_bytes_(out.data.element_size()),
         out_data_(mutable_elements_of<char>(out.data)) {}
 
-  void run() {
+  // `order` lists the rows, or is null.
+  void run(const int32_t* order) {
     const int64_t width = std::min(out_.cols, kSlabColumns);
     const int64_t entry_cost = 2 + width * arithmetic_.accumulator_bytes / (extreme_ ? 16 : 64);
-    for_each_row_range(a_, entry_cost, ceil_div(out_.cols, width), [&](const Piece& rows, int64_t slab) {
-      run_rows({rows, slab * width, std::min(width, out_.cols - slab * width)});
-    });
+    const int64_t slabs = ceil_div(out_.cols, width);
+    const auto block_of = [&](const Piece& rows, int64_t slab) {
+      return Block{rows, slab * width, std::min(width, out_.cols - slab * width)};
+    };
+    if (order == nullptr) {
+      for_each_row_range(a_, entry_cost, slabs,
+                         [&](const Piece& rows, int64_t slab) { run_rows(block_of(rows, slab)); });
+    } else {
+      const int64_t step = ceil_div(4 * kBlockEntries * a_.rows, a_.rows + a_.nnz);
+      for_each_range(a_.batch * slabs, a_.rows, step, [&](int64_t pass, int64_t begin, int64_t end) {
+        run_listed_rows(block_of({pass / slabs}, pass % slabs), order + begin, end - begin);
+      });
+    }
     if (!long_rows_.empty()) run_long_rows();
   }
 
  private:
-  RowProducts prepare(const Block& block, void* results, int64_t results_stride) const {
+  RowProducts prepare(const Block& block, void* results, int64_t results_stride,
+                      const Sparse* a = nullptr) const {
     const Piece& piece = block.rows;
-    return {a_,
+    return {a != nullptr ? *a : a_,
             piece,
             b_.rows == 0 ? nullptr
                          : elements_of<char>(b_.data) +
@@ -121,6 +134,52 @@ class Product {
             b_.rows * block.width * element_bytes_ > kCachedBytes,
             results,
             results_stride};
+  }
+
+  // Copies a few of `rows` at a time into a matrix of their own, so that the inner loops can look ahead from
+  // one row to the next. `range` gives the matrix and the columns.
+  void run_listed_rows(const Block& range, const int32_t* rows, int64_t count) {
+    const int64_t matrix = range.rows.matrix, most_rows = kBlockResults / range.width;
+    const int64_t sums_bytes = range.width * arithmetic_.accumulator_bytes;
+    const IndexArray crow = crow_of(a_, matrix), col = col_of(a_, matrix);
+    const char* values = elements_of<char>(a_.values) + matrix * a_.values_stride * element_bytes_;
+    const auto block_of = [&](int64_t row) {
+      return Block{{matrix, row, row + 1, crow[row], crow[row + 1]}, range.first, range.width};
+    };
+    Sparse few{allocate({most_rows + 1}, at::kLong), allocate({kBlockEntries}, at::kLong),
+               allocate({kBlockEntries}, a_.values.scalar_type())};
+    few.cols = a_.cols;
+    int64_t *few_crow = mutable_elements_of<int64_t>(few.crow),
+            *few_col = mutable_elements_of<int64_t>(few.col);
+    char* few_values = mutable_elements_of<char>(few.values);
+    const std::unique_ptr<char[]> sums(new char[most_rows * sums_bytes]);
+    const ColumnCheck checked(a_);
+
+    for (const int32_t* end = rows + count; rows < end; rows += std::max<int64_t>(few.rows, 1)) {
+      few_crow[0] = few.rows = few.nnz = 0;
+      while (few.rows < std::min(most_rows, end - rows)) {
+        const auto ahead = [&](int64_t step) { return rows[std::min(few.rows + step, end - rows - 1)]; };
+        prefetch((crow + ahead(16)).as<char>(), 0);
+        for (int64_t byte = 0, entry = crow[ahead(8)]; byte < 2 * kCacheLine; byte += kCacheLine) {
+          prefetch((col + entry).as<char>(), byte);
+          prefetch(values, entry * element_bytes_ + byte);
+        }
+        const int64_t begin = crow[rows[few.rows]], length = crow[rows[few.rows] + 1] - begin;
+        if (few.nnz + length > kBlockEntries) break;
+        std::memcpy(few_values + few.nnz * element_bytes_, values + begin * element_bytes_,
+                    length * element_bytes_);
+        for (int64_t i = 0; i < length; ++i) few_col[few.nnz + i] = checked(col[begin + i]);
+        few_crow[++few.rows] = few.nnz += length;
+      }
+      if (few.rows == 0) run_rows(block_of(*rows));
+      sum_rows(prepare({{matrix, 0, few.rows, 0, few.nnz}, range.first, range.width}, sums.get(), range.width,
+                       &few));
+      for (int64_t i = 0; i < few.rows; ++i) {
+        const char* later = corner_of(block_of(rows[std::min(i + 4, few.rows - 1)]));
+        for (int64_t byte = 0; byte < range.width * element_bytes_; byte += kCacheLine) prefetch(later, byte);
+        arithmetic_.finish(block_of(rows[i]), sums.get() + i * sums_bytes);
+      }
+    }
   }
 
   void run_rows(const Block& range) {
@@ -224,7 +283,8 @@ void divide_by_row_lengths(const Sparse& a, const Block& block, Acc* sums) {
 }
 
 template <typename T>
-void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out) {
+void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
+              const int32_t* order = nullptr) {
   using Acc = Accumulator<T>;
   const Scaling<T> scaling{to_accumulator<T>(options.alpha), to_accumulator<T>(options.beta)};
   const Dense* c = options.c ? &*options.c : nullptr;
@@ -243,7 +303,7 @@ void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const D
   };
   const bool sums_are_final = std::is_same_v<T, Acc> && scaling.alpha == Acc(1) && c == nullptr && !mean;
   const Arithmetic arithmetic{sizeof(Acc), sums_are_final, add, finish};
-  Product(a, b, options, out, arithmetic).run();
+  Product(a, b, options, out, arithmetic).run(order);
 }
 
 // Whether copying a result costs less than reading the columns from memory once more to check them first.
@@ -269,6 +329,22 @@ void mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& 
                                                      : with_contiguous_rows(b);
   dispatch_number("mm", out.data.scalar_type(),
                   [&](auto tag) { multiply<typename decltype(tag)::type>(left, right, options, out); });
+}
+
+void scheduled_mm(const Sparse& a, const at::Tensor& schedule, const Dense& b, const MmOptions& options,
+                  const Dense& out, Output output) {
+  // Narrower rows of `b` gain less than it costs to collect the entries.
+  constexpr int64_t kLeastRowBytes = 512;
+  if (out.numel() == 0 || !out.has_contiguous_rows() || b.cols * b.data.element_size() < kLeastRowBytes)
+    return mm(a, b, options, out, output);
+  const int32_t* order = elements_of<int32_t>(schedule);
+  TORCH_CHECK(std::all_of(order, order + a.rows, [&](int32_t row) { return 0 <= row && row < a.rows; }),
+              "mm: the schedule does not belong to this pattern");
+  output == Output::Visible ? check_indices(a) : check_crow(a);
+  prefer_huge_pages(out);
+  const Dense right = with_contiguous_rows(b);
+  dispatch_number("mm", out.data.scalar_type(),
+                  [&](auto tag) { multiply<typename decltype(tag)::type>(a, right, options, out, order); });
 }
 
 }  // namespace aten_csr::cpu

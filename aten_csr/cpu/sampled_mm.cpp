@@ -1,4 +1,5 @@
 #include "aten_csr/backend/sampled_mm.h"
+#include "aten_csr/backend/scheduled.h"
 #include "aten_csr/cpu/dtypes.h"
 #include "aten_csr/cpu/memory.h"
 #include "aten_csr/cpu/pack.h"
@@ -163,6 +164,12 @@ void sampled_mm(const Sparse& a, const Dense& x, const Dense& y, const c10::Scal
     using T = typename decltype(tag)::type;
     sample(a, left, right, to_accumulator<T>(alpha), to_accumulator<T>(beta), mutable_elements_of<T>(out));
   });
+}
+
+// The loops above work on runs of consecutive entries, so they keep the rows' own order.
+void scheduled_sampled_mm(const Sparse& a, const at::Tensor&, const Dense& x, const Dense& y,
+                          const at::Tensor& out) {
+  sampled_mm(a, x, y, 1, 0, out);
 }
 
 }  // namespace aten_csr::cpu

@@ -108,6 +108,9 @@ at::Tensor attention(const Attention& call) {
   Job job(call);
   const Nodes out = job.result(call.v, call.a.rows);
   job.p.out = out.array();
+  if (call.row_nodes.defined())
+    job.p.row_nodes = static_cast<const uint32_t*>(call.row_nodes.const_data_ptr());
+  job.p.last_node = call.a.rows - 1;
   job.run(AttentionPass::Forward, call.a);
   return out.unpadded();
 }

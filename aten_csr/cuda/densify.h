@@ -1,6 +1,8 @@
 // What to_dense and add share.
 #pragma once
 
+#include <ATen/cuda/CUDAContextLight.h>
+
 #include "aten_csr/cuda/launch.h"
 #include "aten_csr/kernels/densify.h"
 
@@ -16,7 +18,11 @@ inline kernels::Densify densify_job(const Sparse& a, const Dense& out) {
 }
 
 inline void run_densify(decltype(kernels::add) kernel, const kernels::Densify& job, const Launch& launch) {
-  const kernels::Tiling tiling = kernels::choose_tiling(job, launch.queue());
+  const cudaDeviceProp& device = *at::cuda::getDeviceProperties(launch.queue().device);
+  const kernels::Tiling tiling =
+      kernels::choose_tiling(job, {device.multiProcessorCount, device.maxThreadsPerMultiProcessor,
+                                   static_cast<int>(device.sharedMemPerMultiprocessor),
+                                   static_cast<int>(device.reservedSharedMemPerBlock)});
   const c10::DataPtr workspace = launch.workspace(kernels::densify_workspace_bytes(job, tiling));
   kernel(job, tiling, workspace.get(), launch.queue());
   launch.check();

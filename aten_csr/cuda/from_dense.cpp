@@ -1,6 +1,8 @@
 #include "aten_csr/kernels/from_dense.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/ScopeExit.h>
 
 #include "aten_csr/backend/from_dense.h"
 #include "aten_csr/backend/gather.h"
@@ -16,15 +18,8 @@ Dense as_contiguous(const Dense& x, const Launch& launch) {
 }
 
 // The entries of each matrix. This is the one sync.
-int64_t read_count(const kernels::DenseScan& scan, const at::Tensor& ends, const Launch& launch) {
-  if (scan.batch == 1) {
-    int64_t nnz = 0;
-    c10::cuda::memcpy_and_sync(&nnz, ends.const_data_ptr<int64_t>() + scan.tiles() - 1, sizeof(nnz),
-                               cudaMemcpyDeviceToHost, launch.queue().stream);
-    return nnz;
-  }
-  const at::Tensor on_host = ends.select(1, -1).contiguous().cpu();
-  const int64_t* totals = on_host.const_data_ptr<int64_t>();
+int64_t read_count(const kernels::DenseScan& scan, const int64_t* totals, const Launch& launch) {
+  c10::cuda::stream_synchronize(launch.queue().stream);
   for (int64_t m = 1; m < scan.batch; ++m) {
     TORCH_CHECK(totals[m] - totals[m - 1] == totals[0],
                 "Expect the same number of specified elements per batch, but matrix 0 has ", totals[0],
@@ -42,9 +37,9 @@ ThreeTensors from_dense(const Dense& strided, at::ScalarType index_dtype, bool b
     return launch.empty(at::IntArrayRef(sizes + !batched, sizes + 2 + has_inner), dtype);
   };
   const at::ScalarType dtype = strided.data.scalar_type();
-  at::Tensor crow = allocate(strided.rows + 1, index_dtype, false);
+  const auto allocate_crow = [&] { return allocate(strided.rows + 1, index_dtype, false); };
   if (strided.numel() == 0)
-    return {crow.zero_(), allocate(0, index_dtype, false), allocate(0, dtype, hybrid)};
+    return {allocate_crow().zero_(), allocate(0, index_dtype, false), allocate(0, dtype, hybrid)};
 
   const Dense x = as_contiguous(strided, launch);
   kernels::DenseScan scan{dtype_of(x.data), x.data.const_data_ptr(), x.batch, x.rows, x.cols};
@@ -56,20 +51,25 @@ ThreeTensors from_dense(const Dense& strided, at::ScalarType index_dtype, bool b
     scan.dtype = kernels::Dtype::Bool;
     scan.x = marks.get();
   }
-  const c10::DataPtr mask_memory = launch.workspace(scan.batch * scan.words() * sizeof(uint32_t));
-  auto* mask = static_cast<uint32_t*>(mask_memory.get());
-  const at::Tensor ends = launch.empty({scan.batch, scan.tiles()}, at::kLong);
-  kernels::count_nonzeros(scan, mask, ends.mutable_data_ptr<int64_t>(), launch.queue());
+  const c10::DataPtr workspace = launch.workspace(kernels::scan_workspace_bytes(scan));
+  // The kernel writes the counts straight to the host, which spares a copy.
+  const c10::DataPtr pinned =
+      at::detail::getCUDAHooks().getPinnedMemoryAllocator()->allocate(scan.batch * sizeof(int64_t));
+  auto* totals = static_cast<int64_t*>(pinned.get());
+  kernels::count_nonzeros(scan, workspace.get(), totals, launch.queue());
+  // Even after an exception, `pinned` must not be reused before the kernel has written it.
+  auto wait_for_kernel = c10::make_scope_exit([&] { cudaStreamSynchronize(launch.queue().stream); });
   launch.check();
+  at::Tensor crow = allocate_crow();
+  const int64_t nnz = read_count(scan, totals, launch);
+  wait_for_kernel.release();
 
-  const int64_t nnz = read_count(scan, ends, launch);
   TORCH_CHECK(index_dtype == at::kLong || std::max(nnz, x.cols - 1) <= INT32_MAX,
               "int32 indices cannot hold ", nnz, " entries in ", x.cols,
               " columns; use index_dtype=torch.int64");
   at::Tensor col = allocate(nnz, index_dtype, false), values = allocate(nnz, dtype, hybrid);
-  kernels::fetch_nonzeros(scan, mask, ends.const_data_ptr<int64_t>(), nnz, mutable_index_array(crow),
-                          mutable_index_array(col), x.inner > 1 ? nullptr : values.mutable_data_ptr(),
-                          launch.queue());
+  kernels::fetch_nonzeros(scan, workspace.get(), nnz, mutable_index_array(crow), mutable_index_array(col),
+                          x.inner > 1 ? nullptr : values.mutable_data_ptr(), launch.queue());
   launch.check();
   if (x.inner > 1)
     gather({crow, col, {}, x.batch, x.rows, x.cols, nnz, x.inner, x.rows + 1, nnz, 0}, x, values);

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 
+#include "aten_csr/backend/gpus.h"
 #include "aten_csr/kernels/check_indices.h"
 #include "aten_csr/kernels/copy.h"
 
@@ -20,6 +21,7 @@ void* address_of(const at::Tensor& tensor) {
 
 Launch::Launch(const at::Tensor& on) : guard_(on.device()) {
   const c10::DeviceIndex device = on.device().index();
+  TORCH_CHECK(missing_kernels(device).empty(), missing_kernels(device));
   const cudaDeviceProp* properties = at::cuda::getDeviceProperties(device);
   queue_ = {c10::cuda::getCurrentCUDAStream(device).stream(), device, properties->multiProcessorCount,
             properties->l2CacheSize};

@@ -30,6 +30,7 @@ std::atomic<const Strategy*> forced_strategy{&kAutomatic};
 
 // Less scratch memory than this is not worth a second pass over the entries.
 constexpr int64_t kFreeBytes = 1 << 20;
+constexpr int64_t kMostPaddedBytes = int64_t{1} << 34;
 constexpr int64_t kPanelStep = 32;
 
 int64_t sparse_bytes(const kernels::Product& p) {
@@ -57,23 +58,39 @@ kernels::Product panel_of(kernels::Product p, int64_t first, int64_t width) {
 }
 
 // The workspace grows with the columns, so a very wide product goes in panels.
-void multiply(const kernels::Product& p, const Launch& launch) {
-  const int64_t spare_bytes = std::max(kFreeBytes, (sparse_bytes(p) + p.n * bytes_per_column_of_b(p)) / 2);
-  const kernels::MmLaunch config =
-      kernels::configure_mm(p, launch.queue(), spare_bytes, forced_strategy.load()->choice);
-  if (config.kernel == MmKernel::Rows && !config.device_chooses)
-    return kernels::mm_rows(p, config, launch.queue());
-  const kernels::MmLaunch merge =
-      config.device_chooses ? kernels::configure_merge_after_rows(p, config, launch.queue()) : config;
-  const int64_t bytes = kernels::mm_workspace(p, merge).bytes;
+void multiply(const kernels::Product& p, int64_t spare_bytes, const Launch& launch) {
+  const kernels::MmChoice forced = forced_strategy.load()->choice;
+  kernels::MmLaunch first = kernels::configure_mm(p, launch.queue(), spare_bytes, forced);
+  kernels::MmLaunch last =
+      first.device_chooses ? kernels::configure_merge_after_rows(p, forced, launch.queue()) : first;
+  const int64_t bytes = kernels::mm_workspace(p, last).bytes;
   if (bytes > spare_bytes && p.n > kPanelStep) {
     const int64_t half = kernels::round_up(p.n / 2, kPanelStep);
-    multiply(panel_of(p, 0, half), launch);
-    return multiply(panel_of(p, half, p.n), launch);
+    multiply(panel_of(p, 0, half), spare_bytes, launch);
+    return multiply(panel_of(p, half, p.n), spare_bytes, launch);
   }
-  const c10::DataPtr workspace = launch.workspace(bytes);
-  if (config.device_chooses) kernels::mm_rows(p, config, launch.queue());
-  kernels::mm_merge(p, merge, workspace.get(), launch.queue());
+  const c10::DataPtr workspace = launch.workspace(bytes + (first.needs_verdicts ? kernels::kVerdicts : 0));
+  if (first.needs_verdicts) first.verdicts = last.verdicts = static_cast<uint8_t*>(workspace.get()) + bytes;
+  if (first.kernel == MmKernel::Rows) kernels::mm_rows(p, first, launch.queue());
+  if (last.kernel == MmKernel::Merge) kernels::mm_merge(p, last, workspace.get(), launch.queue());
+}
+
+// Multiplies by a padded copy of `b` where that pays. Together with the workspace it is smaller than the
+// operands.
+void multiply_padded(kernels::Product p, const Launch& launch) {
+  const int bytes = kernels::element_bytes(p.dtype);
+  const int64_t stride = kernels::choose_padded_stride(p, forced_strategy.load()->choice);
+  const int64_t copy_bytes = stride * bytes_per_column_of_b(p);
+  int64_t operand_bytes = sparse_bytes(p) + p.n * bytes_per_column_of_b(p);
+  c10::DataPtr copy;
+  if (stride > 0 && copy_bytes <= std::min(operand_bytes / 8 * 7, kMostPaddedBytes)) {
+    copy = launch.workspace(copy_bytes);
+    kernels::pad_rows(p.b, matrices_of_b(p), p.a.cols, p.n, stride, bytes, copy.get(), launch.queue());
+    p.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * stride, stride};
+    p.is_b_padded = true;
+    operand_bytes -= copy_bytes;
+  }
+  multiply(p, std::max(kFreeBytes, operand_bytes / 2), launch);
 }
 
 // How many columns of `b` to copy to row-major order at a time, or 0 to read it as it is. Column-major reads
@@ -96,7 +113,7 @@ void multiply_repacked(const kernels::Product& p, int64_t width, const Launch& l
     kernels::repack(panel.b, matrices_of_b(p), p.a.cols, panel.n, kernels::element_bytes(p.dtype), copy.get(),
                     launch.queue());
     panel.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * panel.n, panel.n};
-    multiply(panel, launch);
+    multiply_padded(panel, launch);
   }
 }
 
@@ -117,7 +134,7 @@ void multiply_untransposed(const Sparse& a, const Dense& b, const MmOptions& opt
                                  mutable_index_array(options.winners),
                                  out.cols};
   const int64_t width = columns_to_repack(product);
-  width > 0 ? multiply_repacked(product, width, launch) : multiply(product, launch);
+  width > 0 ? multiply_repacked(product, width, launch) : multiply_padded(product, launch);
   launch.check();
 }
 

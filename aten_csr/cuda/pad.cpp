@@ -12,7 +12,7 @@ namespace {
 
 // `spread` is the bitwise or of the sequences' addresses and sizes, whose lowest set bit is their common
 // alignment. `padded` is an output if `fill` is defined.
-kernels::Padded describe(const at::Tensor& padded, const at::Tensor& fill, uintptr_t spread) {
+kernels::Padded padded_of(const at::Tensor& padded, const at::Tensor& fill, uintptr_t spread) {
   kernels::Padded result{};
   result.data = fill.defined() ? padded.mutable_data_ptr() : const_cast<void*>(padded.const_data_ptr());
   result.rows = padded.size(0);
@@ -34,7 +34,7 @@ void pad(c10::ArrayRef<Bytes> sequences, const at::Tensor& fill, const at::Tenso
   uintptr_t spread = 0;
   for (const auto& [data, size] : sequences)
     spread |= size > 0 ? reinterpret_cast<uintptr_t>(data) | size : 0;
-  const kernels::Padded target = describe(padded, fill, spread);
+  const kernels::Padded target = padded_of(padded, fill, spread);
   const auto write_table = [&](kernels::Sequence* table) {
     for (const auto& [data, size] : sequences) *table++ = {data, size};
   };
@@ -60,7 +60,7 @@ void copy_ragged(const at::Tensor& values, const at::Tensor& offsets, const at::
   void* data = fill.defined() ? const_cast<void*>(values.const_data_ptr()) : values.mutable_data_ptr();
   const kernels::Ragged ragged{data, index_array(offsets), values.size(0), padded.size(1), step_bytes};
   const kernels::Padded rows =
-      describe(padded, fill, reinterpret_cast<uintptr_t>(ragged.values) | step_bytes);
+      padded_of(padded, fill, reinterpret_cast<uintptr_t>(ragged.values) | step_bytes);
   (fill.defined() ? kernels::pad_rows : kernels::unpad_rows)(ragged, rows, launch.queue());
   launch.check();
 }

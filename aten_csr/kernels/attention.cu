@@ -6,9 +6,9 @@ void attention(const Attention& p, AttentionPass pass, const Csr& a, const Atten
                void* workspace, const Queue& queue) {
   const auto with_score = [&](auto tag) {
     using Score = typename decltype(tag)::Type;
-    const auto launch = pass == AttentionPass::Forward ? launch_attention<ForwardPass<Score>>
-                        : pass == AttentionPass::Rows  ? launch_attention<RowsPass<Score>>
-                                                       : launch_attention<ColumnsPass<Score>>;
+    const auto launch = pass == AttentionPass::Forward ? launch_attention<ForwardPass, Score>
+                        : pass == AttentionPass::Rows  ? launch_attention<RowsPass, Score>
+                                                       : launch_attention<ColumnsPass, Score>;
     launch(p, a, config, workspace, queue);
   };
   const auto with_slice = [&](auto slice) {

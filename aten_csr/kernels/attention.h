@@ -50,6 +50,10 @@ struct Attention {
   uint32_t drop_below = 0;
   float keep_scale = 1;
 
+  // For `Forward` on a reordered pattern: the node that each row stands for, at most `last_node`. Or null.
+  const uint32_t* row_nodes = nullptr;
+  uint32_t last_node = 0;
+
   NodeArray out;  // In the backward pass, its gradient.
   NodeArray q_grad, k_grad, v_grad;
   NodeArray weight_grad;  // Each column's term, in float32.

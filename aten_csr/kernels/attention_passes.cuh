@@ -84,17 +84,33 @@ struct Step {
   int64_t first;
 };
 
+// The entries of a step, and the blocks that a multiprocessor holds. Long steps keep more loads in flight,
+// but take registers, as do wide vectors, GATv2's weight, and a bias or dropout (kPerEntry).
+struct PassTuning {
+  int step, blocks;
+};
+
+template <typename Score, bool kPerEntry>
+constexpr PassTuning tuning_of(AttentionPass pass) {
+  constexpr int kKeySize = Score::Key::kSize;
+  if (sizeof(typename Score::Value) > kPackBytes)
+    return {2, pass == AttentionPass::Forward || kKeySize == 1 ? 3 : 2};
+  const bool is_plain_dot = !kPerEntry && !Score::kHasWeight && kKeySize > 1;
+  if (pass == AttentionPass::Forward) return {4, 3};
+  if (pass == AttentionPass::Rows)
+    return is_plain_dot ? PassTuning{8, 2} : kKeySize <= 4 ? PassTuning{3, 3} : PassTuning{4, 2};
+  return kKeySize == 1 ? PassTuning{3, 3} : PassTuning{is_plain_dot && kKeySize == 4 ? 6 : 4, 2};
+}
+
 // What the passes share. The whole warp calls `add`, with steps of up to kStep entries.
-// A multiprocessor holds kBlocks blocks. Both follow from a pass's registers, of which a bias or dropout
-// (kPerEntry) takes more.
-template <typename Score, int kStep_, int kBlocks_>
+template <typename Score, bool kPerEntry, AttentionPass kPass>
 struct PassBase {
   using Key = typename Score::Key;
   using Value = typename Score::Value;
   using T = typename Value::Element;
-  static constexpr int kStep = sizeof(Value) > kPackBytes ? (kStep_ + 1) / 2 : kStep_;
-  static constexpr int kBlocks = kBlocks_;
-  static constexpr bool kWalksTranspose = false;
+  static constexpr int kStep = tuning_of<Score, kPerEntry>(kPass).step;
+  static constexpr int kBlocks = tuning_of<Score, kPerEntry>(kPass).blocks;
+  static constexpr bool kReadsOrder = kPerEntry && kPass == AttentionPass::Columns;
 
   const Attention& p;
   const HeadLane lane;
@@ -120,7 +136,7 @@ struct PassBase {
   };
 
   // position(u) is the place of the step's entry u in the bias.
-  template <bool kPerEntry, typename Position>
+  template <typename Position>
   __device__ __forceinline__ Gathered gather(const Step& step, Position position) const {
     Gathered found;
 #pragma unroll
@@ -164,14 +180,18 @@ struct PassBase {
       if (own_value) grads[u] = own_value->dot(found.values[u]);
       if constexpr (Key::kSize > 1) found.keys[u].forget_widened(), found.values[u].forget_widened();
     }
-#pragma unroll 1
-    for (int distance = 1; distance < lane.lanes; distance *= 2) {
+    const auto add_lanes = [&](int distance) {
 #pragma unroll
       for (int u = 0; u < kStep; ++u) {
         if (Key::kSize > 1) scores[u] += __shfl_xor_sync(kAllLanes, scores[u], distance);
         if (own_value) grads[u] += __shfl_xor_sync(kAllLanes, grads[u], distance);
       }
-    }
+    };
+    // Most heads have few lanes, and so skip the loop.
+    if (lane.lanes > 1) add_lanes(1);
+    if (lane.lanes > 2) add_lanes(2);
+#pragma unroll 1
+    for (int distance = 4; distance < lane.lanes; distance *= 2) add_lanes(distance);
 #pragma unroll
     for (int u = 0; u < kStep; ++u) {
       scores[u] = u < size ? fmaf(scores[u], score.scale(), found.biases[u]) : -INFINITY;
@@ -180,8 +200,8 @@ struct PassBase {
   }
 };
 
-template <typename Score>
-struct ForwardPass : PassBase<Score, 4, 3> {
+template <typename Score, bool kPerEntry>
+struct ForwardPass : PassBase<Score, kPerEntry, AttentionPass::Forward> {
   using Base = typename ForwardPass::PassBase;
   using Base::p, Base::lane, Base::kStep;
   using Value = typename Score::Value;
@@ -189,13 +209,16 @@ struct ForwardPass : PassBase<Score, 4, 3> {
 
   __device__ ForwardPass(const Attention& p, const HeadLane& lane) : Base(p, lane, p.k, p.v) {}
 
-  __device__ __forceinline__ void open(uint32_t row) {
-    this->own_key = Reader<typename Score::Key>(p.q, lane).own(row);
+  __device__ __forceinline__ uint32_t node_of(uint32_t row) const {
+    return p.row_nodes == nullptr ? row : smaller(load_cached(p.row_nodes + row), p.last_node);
   }
 
-  template <bool kPerEntry>
+  __device__ __forceinline__ void open(uint32_t row) {
+    this->own_key = Reader<typename Score::Key>(p.q, lane).own(node_of(row));
+  }
+
   __device__ __forceinline__ void add(Partial& partial, const Step& step) const {
-    auto found = this->template gather<kPerEntry>(step, [&](int u) { return step.first + u; });
+    auto found = this->gather(step, [&](int u) { return step.first + u; });
     float weights[kStep];
     this->evaluate(found, step.size, weights);
     partial.weigh(weights);
@@ -210,14 +233,14 @@ struct ForwardPass : PassBase<Score, 4, 3> {
 
   __device__ __forceinline__ void write(uint32_t row, Partial partial) const {
     partial.normalize();
-    Value::store(p.out, lane, row, partial.sums);
+    Value::store(p.out, lane, node_of(row), partial.sums);
   }
 };
 
 // The gradient of q is a covariance under the weights, of g and the score's slope, and so takes one walk. It
 // needs nothing of the forward pass, whose rounded output would make mean_grad less exact.
-template <typename Score, bool kIsLight = Score::Key::kSize <= 4>
-struct RowsPass : PassBase<Score, kIsLight ? 3 : 4, kIsLight ? 3 : 2> {
+template <typename Score, bool kPerEntry>
+struct RowsPass : PassBase<Score, kPerEntry, AttentionPass::Rows> {
   using Base = typename RowsPass::PassBase;
   using Base::p, Base::lane, Base::score, Base::own_key, Base::kStep;
   using Key = typename Score::Key;
@@ -234,9 +257,8 @@ struct RowsPass : PassBase<Score, kIsLight ? 3 : 4, kIsLight ? 3 : 2> {
     out_grad = Reader<Value>(p.out, lane).own(row);
   }
 
-  template <bool kPerEntry>
   __device__ __forceinline__ void add(Partial& partial, const Step& step) const {
-    auto found = this->template gather<kPerEntry>(step, [&](int u) { return step.first + u; });
+    auto found = this->gather(step, [&](int u) { return step.first + u; });
     float weights[kStep], grads[kStep], *sums = partial.sums;
     this->evaluate(found, step.size, weights, &out_grad, grads);
     partial.weigh(weights);
@@ -265,8 +287,8 @@ struct RowsPass : PassBase<Score, kIsLight ? 3 : 4, kIsLight ? 3 : 2> {
 };
 
 // Walks the transpose, for all the other gradients.
-template <typename Score, bool kIsLight = Score::Key::kSize == 1>
-struct ColumnsPass : PassBase<Score, kIsLight ? 3 : 4, kIsLight ? 3 : 2> {
+template <typename Score, bool kPerEntry>
+struct ColumnsPass : PassBase<Score, kPerEntry, AttentionPass::Columns> {
   using Base = typename ColumnsPass::PassBase;
   using Base::p, Base::lane, Base::score, Base::own_key, Base::kStep;
   using Key = typename Score::Key;
@@ -275,7 +297,6 @@ struct ColumnsPass : PassBase<Score, kIsLight ? 3 : 4, kIsLight ? 3 : 2> {
   // Where the gradients of v, k and the weight begin.
   static constexpr int kValue = 0, kKey = Value::kSize, kWeight = kKey + Key::kSize;
   using Partial = Sums<kWeight + (Score::kHasWeight ? Key::kSize : 0)>;
-  static constexpr bool kWalksTranspose = true;
   const RowSummary* summaries;
   Value own_value{};
 
@@ -287,16 +308,16 @@ struct ColumnsPass : PassBase<Score, kIsLight ? 3 : 4, kIsLight ? 3 : 2> {
     own_value = Reader<Value>(p.v, lane).own(column);
   }
 
-  template <bool kPerEntry>
   __device__ __forceinline__ void add(Partial& partial, const Step& step) const {
     RowSummary rows[kStep];
 #pragma unroll
     for (int u = 0; u < kStep; ++u) {
-      const RowSummary* row = summaries + (uint64_t{step.nodes[u]} << p.summaries.heads_log2);
-      rows[u] = u < step.size && lane.exists ? load_cached(row) : RowSummary{};
+      const char* row = element_at(summaries, step.nodes[u], sizeof(RowSummary) << p.summaries.heads_log2);
+      rows[u] =
+          u < step.size && lane.exists ? load_cached(reinterpret_cast<const RowSummary*>(row)) : RowSummary{};
     }
     const auto position = [&](int u) { return u < step.size ? p.order[step.first + u] : 0; };
-    auto found = this->template gather<kPerEntry>(step, position);
+    auto found = this->gather(step, position);
     float scores[kStep], grads[kStep], *sums = partial.sums;
     this->evaluate(found, step.size, scores, &own_value, grads);
 #pragma unroll

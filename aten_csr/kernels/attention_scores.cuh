@@ -7,6 +7,13 @@
 
 namespace aten_csr::kernels {
 
+// first + index * stride. Left to itself, the compiler widens the index early and multiplies in 64 bits.
+__device__ __forceinline__ const char* element_at(const void* first, uint32_t index, uint32_t stride) {
+  const char* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "r"(stride), "l"(first));
+  return address;
+}
+
 // A thread's place: it is `member` of the `lanes` threads that share `head`.
 struct HeadLane {
   uint32_t head;
@@ -35,18 +42,18 @@ struct Reader {
 
   // Keeps the compiler from adding up `first` again for each load.
   __device__ Reader pinned() && {
-    asm volatile("" : "+l"(first));
+    asm volatile("" : "+l"(first), "+r"(node_bytes));
     return *this;
   }
 
   // For a line's own operands, which are read once and should not push the gathered ones out of L2.
   __device__ __forceinline__ Part own(uint32_t node) const {
-    return Part::template load<true>(first + uint64_t{node} * node_bytes, left);
+    return Part::template load<true>(element_at(first, node, node_bytes), left);
   }
 
   // Zeros unless `wanted`.
   __device__ __forceinline__ Part operator()(uint32_t node, bool wanted = true) const {
-    return Part::template load<false>(first + uint64_t{node} * node_bytes, wanted ? left : 0);
+    return Part::template load<false>(element_at(first, node, node_bytes), wanted ? left : 0);
   }
 };
 

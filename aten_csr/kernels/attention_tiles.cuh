@@ -106,7 +106,7 @@ __device__ __forceinline__ StagedTile stage_tile(const Csr& a, IndexArray order,
   return {begin, rows, entries, buffer, ends, __syncthreads_and(valid) != 0};
 }
 
-template <typename Pass, bool kPerEntry>
+template <typename Pass>
 __global__ void __launch_bounds__(kThreads, resident_blocks(Pass::kBlocks))
     attend_tiles(const __grid_constant__ Attention p, const Csr a, const AttentionLaunch config,
                  const AttentionSeams<typename Pass::Partial> seams) {
@@ -117,10 +117,11 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Pass::kBlocks))
   // All tiles of a slab run before the next slab, so that its heads stay in L2.
   const unsigned tiles = config.tiles, index = blockIdx.x % tiles, slab = blockIdx.x / tiles;
   wait_for_primary();
-  const StagedTile tile =
-      stage_tile(a, kPerEntry && Pass::kWalksTranspose ? p.order : IndexArray{}, config, seams.cuts[index],
-                 seams.cuts[index + 1], reinterpret_cast<uint32_t*>(heads + kThreads));
+  const StagedTile tile = stage_tile(a, Pass::kReadsOrder ? p.order : IndexArray{}, config, seams.cuts[index],
+                                     seams.cuts[index + 1], reinterpret_cast<uint32_t*>(heads + kThreads));
   if (!tile.valid) return assert_indices(false);
+  __builtin_assume(__isShared(tile.nodes));  // The compiler loses track, and would use slower loads.
+  __builtin_assume(__isShared(tile.ends));
 
   const int group_log2 = config.group_log2, group = threadIdx.x >> group_log2,
             groups = kThreads >> group_log2;
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Pass::kBlocks))
   do {
     const int row_end = smaller(tile.ends[row], stop), size = smaller(row_end - entry, int{Pass::kStep});
     if (is_new && size > 0) pass.open(tile.begin.row + row);
-    pass.template add<kPerEntry>(partial, {tile.nodes + entry, size, tile.begin.entry + entry});
+    pass.add(partial, {tile.nodes + entry, size, tile.begin.entry + entry});
     entry += size;
     is_new = entry == row_end && row < last_row;
     if (is_new) {
@@ -205,10 +206,10 @@ __global__ void __launch_bounds__(kThreads)
   if (part == 0) Pass(p, place_in(p, config, slab, member)).write(row, total);
 }
 
-template <typename Pass>
+template <template <typename, bool> class Pass, typename Score>
 void launch_attention(const Attention& p, const Csr& a, const AttentionLaunch& config, void* workspace,
                       const Queue& queue) {
-  using Partial = typename Pass::Partial;
+  using Partial = typename Pass<Score, false>::Partial;
   auto* cuts = static_cast<Cut*>(workspace);
   auto* heads = reinterpret_cast<Partial*>(cuts + config.tiles + 1);
   const AttentionSeams<Partial> seams{cuts, heads, heads + config.seam_threads()};
@@ -217,15 +218,15 @@ void launch_attention(const Attention& p, const Csr& a, const AttentionLaunch& c
   find_attention_cuts<<<grid_size(ceil_div(config.tiles + 1, kThreads / kWarp)), kThreads, 0, queue.stream>>>(
       a, config, cuts);
   if (p.bias.data != nullptr || p.seed != nullptr) {
-    launch_dependent<attend_tiles<Pass, true>>(config.slabs * config.tiles, shared_bytes, queue, p, a, config,
-                                               seams);
+    launch_dependent<attend_tiles<Pass<Score, true>>>(config.slabs * config.tiles, shared_bytes, queue, p, a,
+                                                      config, seams);
   } else {
-    launch_dependent<attend_tiles<Pass, false>>(config.slabs * config.tiles, shared_bytes, queue, p, a,
-                                                config, seams);
+    launch_dependent<attend_tiles<Pass<Score, false>>>(config.slabs * config.tiles, shared_bytes, queue, p, a,
+                                                       config, seams);
   }
   if (cudaPeekAtLastError() != cudaSuccess) return;  // No seam was written.
-  launch_dependent<close_attention_seams<Pass>>(ceil_div(seam_warps, kThreads / kWarp), 0, queue, p, a,
-                                                config, seams);
+  launch_dependent<close_attention_seams<Pass<Score, false>>>(ceil_div(seam_warps, kThreads / kWarp), 0,
+                                                              queue, p, a, config, seams);
 }
 
 }  // namespace aten_csr::kernels

@@ -27,6 +27,21 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A thread writes one pack. A matrix has `packs` of them, which is less than 2³².
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    pad_rows_kernel(const Strided x, int64_t cols, unsigned packs, unsigned row_packs, Pack<T>* out) {
+  const unsigned blocks = ceil_div(packs, kThreads), matrix = blockIdx.x / blocks;
+  const unsigned index = blockIdx.x % blocks * kThreads + threadIdx.x;
+  if (index >= packs) return;
+  const int64_t first = int64_t{index % row_packs} * Pack<T>::kSize;
+  const T* from = x.at<T>(matrix, index / row_packs, first);
+  Pack<T> pack;
+#pragma unroll
+  for (int j = 0; j < Pack<T>::kSize; ++j) pack.items[j] = first + j < cols ? from[j * x.col_stride] : T{};
+  *reinterpret_cast<uint4*>(out + (int64_t{matrix} * packs + index)) = bit_cast<uint4>(pack);
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     gather_kernel(const Csr a, const Strided x, int tile_entries, T* out) {
@@ -52,6 +67,15 @@ void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int byt
   const unsigned blocks = grid_size(batch * ceil_div(rows, kWarp) * ceil_div(cols, kWarp));
   dispatch_bits(bytes, [&](auto bits) {
     repack_kernel<<<blocks, kThreads, 0, queue.stream>>>(x, rows, cols, static_cast<decltype(bits)*>(out));
+  });
+}
+
+void pad_rows(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int64_t stride, int bytes,
+              void* out, const Queue& queue) {
+  const int64_t row_packs = stride * bytes / kPackBytes, packs = grid_size(rows * row_packs);
+  dispatch_bits(bytes, [&](auto bits) {
+    pad_rows_kernel<<<grid_size(batch * ceil_div(packs, kThreads)), kThreads, 0, queue.stream>>>(
+        x, cols, packs, row_packs, static_cast<Pack<decltype(bits)>*>(out));
   });
 }
 

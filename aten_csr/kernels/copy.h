@@ -9,6 +9,10 @@ namespace aten_csr::kernels {
 void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int bytes, void* out,
             const Queue& queue);
 
+// Copies `x` into [batch, rows, stride], with zeros past `cols`. A row of `out` is a whole number of packs.
+void pad_rows(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int64_t stride, int bytes,
+              void* out, const Queue& queue);
+
 // Copies `x` at the stored positions into contiguous [batch, nnz, inner].
 void gather(const Csr& pattern, const Strided& x, int bytes, void* out, const Queue& queue);
 

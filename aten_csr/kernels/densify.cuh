@@ -6,6 +6,20 @@
 
 namespace aten_csr::kernels {
 
+// The whole block calls it. A long row has many thousands of flags, so they are read in packs.
+__device__ __forceinline__ bool any_is_set(const uint8_t* flags, Span span) {
+  const int64_t begin = smaller(round_up(span.begin, kPackBytes), span.end);
+  const int64_t end = larger(span.end / kPackBytes * kPackBytes, begin);
+  unsigned any = 0;
+  if (span.begin + threadIdx.x < begin) any |= flags[span.begin + threadIdx.x];
+  if (end + threadIdx.x < span.end) any |= flags[end + threadIdx.x];
+  for (int64_t i = begin + threadIdx.x * kPackBytes; i < end; i += kThreads * kPackBytes) {
+    const uint4 pack = *reinterpret_cast<const uint4*>(flags + i);
+    any |= pack.x | pack.y | pack.z | pack.w;
+  }
+  return __syncthreads_or(any != 0);
+}
+
 // The slow path. Each block takes consecutive tiles. With `needs_repair`, it skips them unless `write_tiles`
 // found one of their rows unsorted.
 template <typename Job>
@@ -15,15 +29,9 @@ __global__ void __launch_bounds__(kThreads)
   const Tiling& tiling = job.tiling;
   const int64_t run = ceil_div(tiling.tiles, gridDim.x);
   const int64_t begin = smaller(blockIdx.x * run, tiling.tiles), end = smaller(begin + run, tiling.tiles);
+  const Span whole_rows{begin - begin % tiling.pieces, round_up(end, tiling.pieces)};
   wait_for_primary();
-  if (needs_repair != nullptr) {
-    bool needed = false;
-    const int64_t last = round_up(end, tiling.pieces);
-    for (int64_t i = begin - begin % tiling.pieces + threadIdx.x; i < last; i += kThreads) {
-      needed |= needs_repair[i] != 0;
-    }
-    if (!__syncthreads_or(needed)) return;
-  }
+  if (needs_repair != nullptr && !any_is_set(needs_repair, whole_rows)) return;
   for (int64_t i = begin; i < end; ++i) accumulate_tile(job, i, shared);
 }
 
@@ -79,17 +87,17 @@ void densify(const Densify& untyped, const Tiling& tiling, void* workspace, cons
     count_unsorted(job.a, counts, queue);
     const int tile_entries = choose_tile_entries(job.a, queue);
     const int64_t entry_tiles = count_entry_tiles(job.a, tile_entries);
-    launch_dependent<write_stored<Job>>(std::max(entry_tiles, slow_blocks), tiling.tile_bytes, queue, job,
+    launch_dependent<write_stored<Job>>(std::max(entry_tiles, slow_blocks), tiling.scratch_bytes, queue, job,
                                         counts, tile_entries, entry_tiles);
   } else if (can_write_tiles(job)) {
     auto* needs_repair = static_cast<uint8_t*>(workspace);
-    write_tiles<<<grid_size(tiling.tiles), kThreads, tiling.tile_bytes, queue.stream>>>(
-        job, classify_addend(job), needs_repair);
+    launch_dependent<write_tiles<Job>>(tiling.tiles, tiling.shared_bytes, queue, job, classify_addend(job),
+                                       needs_repair);
     if (tiling.pieces > 1) {
-      launch_dependent<accumulate_tiles<Job>>(slow_blocks, tiling.tile_bytes, queue, job, needs_repair);
+      launch_dependent<accumulate_tiles<Job>>(slow_blocks, tiling.scratch_bytes, queue, job, needs_repair);
     }
   } else {
-    accumulate_tiles<<<slow_blocks, kThreads, tiling.tile_bytes, queue.stream>>>(job, nullptr);
+    accumulate_tiles<<<slow_blocks, kThreads, tiling.scratch_bytes, queue.stream>>>(job, nullptr);
   }
 }
 

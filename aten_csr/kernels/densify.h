@@ -22,10 +22,18 @@ struct Densify {
 // The output as [batch * out_rows, cols * inner], cut into runs of whole rows or into pieces of one row.
 struct Tiling {
   int64_t rows, width, pieces, tiles;
-  int tile_rows, tile_width, tile_bytes;
+  int tile_rows, tile_width;
+  int cell_bytes, shared_bytes;  // The tile writer's shared memory: for the tile's elements, and in all.
+  int scratch_bytes;             // That of the slow path, which is no more.
 };
 
-Tiling choose_tiling(const Densify& job, const Queue& queue);
+// The figures of a device, as in cudaDeviceProp, that decide how many blocks run at once.
+struct Multiprocessors {
+  int count, threads, shared_bytes, reserved_bytes_per_block;
+};
+
+// Leaves room for kMaxResidentTiles blocks on a multiprocessor, or as many as it has threads for.
+Tiling choose_tiling(const Densify& job, const Multiprocessors& device);
 
 // Whether the output and the indices allow the fast tile writer.
 bool can_write_tiles(const Densify& job);
@@ -36,11 +44,17 @@ void to_dense(const Densify& job, const Tiling& tiling, void* workspace, const Q
 void add(const Densify& job, const Tiling& tiling, void* workspace, const Queue& queue);
 
 constexpr int kLineBytes = 128;
-constexpr int kMaxTileRows = 4 * kThreads;  // If they are adjacent; else one for each thread.
+constexpr int kMaxResidentTiles = 5;
+constexpr int kStaticSharedBytes = 256;  // A bound on what the tile writer declares, rounding included.
 
 // Whether each output row's entries follow those of the row before.
 ATEN_CSR_HOST_DEVICE bool has_adjacent_rows(const Densify& job) {
   return job.a.batch == 1 && job.rows.data == nullptr;
+}
+
+// For each row of a tile.
+inline int row_list_bytes(const Densify& job) {
+  return sizeof(uint16_t) + (has_adjacent_rows(job) ? 0 : sizeof(int64_t) + sizeof(uint8_t));
 }
 
 ATEN_CSR_HOST_DEVICE bool is_flat(const Strided& view, const Densify& job) {

@@ -5,26 +5,37 @@
 
 namespace aten_csr::kernels {
 
-constexpr int kTileBytes = 32 * 1024;
+constexpr int kMaxTileBytes = 40 * 1024;
+constexpr int kMaxScratchBytes = 32 * 1024;
+constexpr int kMaxAdjacentRows = 8 * kThreads;  // Other rows are listed by one thread each.
 
-Tiling choose_tiling(const Densify& job, const Queue& queue) {
-  const int bytes = element_bytes(job.dtype);
-  Tiling tiling{job.a.batch * job.out_rows, job.a.cols * job.a.inner, 1, 0, 1, 0, kTileBytes};
-  // A tile sits in shared memory at its offset within a cache line, so that stores fill whole lines.
-  const bool starts_on_lines =
-      reinterpret_cast<uintptr_t>(job.out.data) % kLineBytes == 0 && tiling.width * bytes % kLineBytes == 0;
-  const int64_t capacity = (kTileBytes - (starts_on_lines ? 0 : kLineBytes)) / bytes;
-  if (tiling.width <= capacity) {
-    const int64_t rows_to_fill_device = ceil_div(tiling.rows, 2 * queue.multiprocessors);
-    const int64_t most_rows = has_adjacent_rows(job) ? kMaxTileRows : kThreads;
-    tiling.tile_rows = std::min({capacity / tiling.width, rows_to_fill_device, most_rows});
+Tiling choose_tiling(const Densify& job, const Multiprocessors& device) {
+  const int resident = std::min(kMaxResidentTiles, device.threads / kThreads);
+  const int share = device.shared_bytes / resident - device.reserved_bytes_per_block - kStaticSharedBytes;
+  const int budget = std::min(share, kMaxTileBytes) / kLineBytes * kLineBytes;
+  // A tile sits in shared memory at its offset within a cache line, so that stores fill whole lines. One more
+  // line is for rounding and a single row's list.
+  const int bytes = element_bytes(job.dtype), room = budget - 2 * kLineBytes;
+  Tiling tiling{};
+  tiling.rows = job.a.batch * job.out_rows;
+  tiling.width = job.a.cols * job.a.inner;
+  if (tiling.width * bytes <= room) {
+    const int64_t rows_that_fit = std::max<int64_t>(room / (tiling.width * bytes + row_list_bytes(job)), 1);
+    const int64_t rows_to_fill_device = ceil_div(tiling.rows, 2 * device.count);
+    const int64_t most_rows = has_adjacent_rows(job) ? kMaxAdjacentRows : kThreads;
+    tiling.tile_rows = std::min({rows_that_fit, rows_to_fill_device, most_rows});
     tiling.tile_width = tiling.width;
   } else {
+    tiling.tile_rows = 1;
     tiling.tile_width =
-        round_up(ceil_div(tiling.width, ceil_div(tiling.width, capacity)), kLineBytes / bytes);
-    tiling.pieces = ceil_div(tiling.width, tiling.tile_width);
+        round_up(ceil_div(tiling.width, ceil_div(tiling.width * bytes, room)), kLineBytes / bytes);
   }
+  tiling.pieces = ceil_div(tiling.width, tiling.tile_width);
   tiling.tiles = ceil_div(tiling.rows, tiling.tile_rows) * tiling.pieces;
+  tiling.cell_bytes = round_up(tiling.tile_rows * tiling.tile_width * bytes, kPackBytes) + kLineBytes;
+  tiling.scratch_bytes = std::min(budget, kMaxScratchBytes);
+  tiling.shared_bytes =
+      std::max(tiling.cell_bytes + tiling.tile_rows * row_list_bytes(job), tiling.scratch_bytes);
   return tiling;
 }
 

@@ -132,13 +132,13 @@ __device__ __forceinline__ void write_window(const Job& job, const Tile& window,
 }
 
 // Takes unsorted and repeated columns, dense dimensions and any strides. It reads a row's entries once for
-// each window that fits in `scratch`, the block's tile_bytes of shared memory. The whole block calls it.
+// each window that fits in `scratch`, the block's scratch_bytes of shared memory. The whole block calls it.
 template <typename Job>
 __device__ __noinline__ void accumulate_tile(const Job& job, int64_t index, void* scratch) {
   const Tile tile = tile_at(job.tiling, index);
   using T = typename Job::Element;
   auto* cells = static_cast<Cell<T>*>(scratch);
-  const int capacity = job.tiling.tile_bytes / sizeof(Cell<T>);
+  const int capacity = job.tiling.scratch_bytes / sizeof(Cell<T>);
   const int width = smaller(tile.width, capacity), rows = capacity / width;
   for (int row = 0; row < tile.rows; row += rows) {
     for (int col = 0; col < tile.width; col += width) {

@@ -10,20 +10,18 @@ struct DenseScan {
   Dtype dtype = Dtype::Float;
   const void* x = nullptr;
   int64_t batch = 1, rows = 0, cols = 0;
-
-  static constexpr int kTileElements = kThreads * kWarp;
-
-  ATEN_CSR_HOST_DEVICE int64_t words() const { return ceil_div(rows * cols, kWarp); }
-  ATEN_CSR_HOST_DEVICE int64_t tiles() const { return ceil_div(rows * cols, kTileElements); }
 };
 
-// Writes a bit for each element to `mask` [batch, words], and the running count of non-zeros after each tile
-// to `ends` [batch, tiles].
-void count_nonzeros(const DenseScan& scan, uint32_t* mask, int64_t* ends, const Queue& queue);
+// At most a quarter of the input and a byte for each element, plus two bytes for each row.
+size_t scan_workspace_bytes(const DenseScan& scan);
+
+// Reads the input, and sets totals[m] to the number of non-zeros in the matrices up to m. Those of sparse
+// stretches wait in `workspace`.
+void count_nonzeros(const DenseScan& scan, void* workspace, int64_t* totals, const Queue& queue);
 
 // Every matrix has `nnz` non-zeros. `values` may be null.
-void fetch_nonzeros(const DenseScan& scan, const uint32_t* mask, const int64_t* ends, int64_t nnz,
-                    IndexArray crow, IndexArray col, void* values, const Queue& queue);
+void fetch_nonzeros(const DenseScan& scan, void* workspace, int64_t nnz, IndexArray crow, IndexArray col,
+                    void* values, const Queue& queue);
 
 // Sets marks[i] if any of the i-th run of `inner` elements is non-zero, else clears it.
 void mark_nonzero_runs(Dtype dtype, const void* x, int64_t runs, int64_t inner, uint8_t* marks,

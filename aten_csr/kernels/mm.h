@@ -22,6 +22,7 @@ struct Product {
   Reduction reduction = Reduction::Sum;
   IndexArray winners;  // May be null. Laid out as [batch * rows, winners_stride].
   int64_t winners_stride = 0;
+  bool is_b_padded = false;  // Its rows may be read up to a whole pack.
 };
 
 enum class MmKernel {
@@ -32,6 +33,7 @@ enum class MmKernel {
 // Which columns of an output row a thread accumulates. Only Spread takes every dtype, reduction and stride.
 enum class MmLanes {
   Single,  // The only column.
+  Pair,    // Both columns, in float32.
   Packed,  // 16 adjacent bytes.
   Spread,  // kSpreadColumns columns, a group's width apart.
 };
@@ -39,7 +41,10 @@ enum class MmLanes {
 constexpr int kSpreadColumns = 4;
 constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it uses the first.
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
+constexpr int kRowWeight = 2;      // The length of a row's end on the merge path.
 constexpr int kMaxRowsThreads = 1024;
+constexpr int kMostSkew = 32;   // Rows copes with a row of this many times the mean length.
+constexpr int kVerdicts = 128;  // The blocks that judge whether rows are even, and a byte for each.
 
 // The warps in a block of the Merge kernel for a vector: as many as have registers for two chunks of entries.
 // They use at most 32 KiB of shared memory, since the next carve-out would take 32 KiB more from L1.
@@ -58,17 +63,20 @@ struct MmLaunch {
   int group_log2;
   int64_t slabs, mean_row;
   bool device_chooses;  // Both kernels are launched, and the device picks one: see mm_choice.cuh.
+  // The device judges by all rows, not by a sample. The caller then points `verdicts` at kVerdicts bytes.
+  bool needs_verdicts;
+  uint8_t* verdicts;
 
-  // Merge: the lengths on the merge path of a row's end, of a group's work and of a block's (for a vector, a
-  // warp's).
-  int row_weight, share, tile;
+  // Merge: the lengths on the merge path of a group's work and of a block's (for a vector, a warp's).
+  int share, tile;
   int64_t tiles;    // Per matrix.
   bool cuts_first;  // Search for the tiles' borders once, in a launch of its own.
 
   // Rows: threads per team and per block. A row longer than `long_row` is summed by the whole block.
   int team_log2, threads;
   int64_t long_row;
-  int64_t row_step;  // Team t takes row t * row_step % rows.
+  int64_t row_blocks;  // Per slab.
+  bool interleaves;    // Neighbouring rows, which may all be long, go to different blocks.
 };
 
 struct MmChoice {
@@ -80,8 +88,11 @@ struct MmChoice {
 // workspace fits in `spare_bytes`.
 MmLaunch configure_mm(const Product& product, const Queue& queue, size_t spare_bytes, MmChoice forced = {});
 
-// The second launch, where `rows.device_chooses`.
-MmLaunch configure_merge_after_rows(const Product& product, const MmLaunch& rows, const Queue& queue);
+// The row stride, in elements, of a padded copy of `b` that would speed up the product. 0 if none would.
+int64_t choose_padded_stride(const Product& product, MmChoice forced = {});
+
+// The second launch, where the first has `device_chooses`.
+MmLaunch configure_merge_after_rows(const Product& product, MmChoice forced, const Queue& queue);
 
 // The byte offsets in the workspace of the arrays of `MergeBuffers`, and its size.
 struct MergeWorkspace {
@@ -95,6 +106,12 @@ void mm_rows(const Product& product, const MmLaunch& config, const Queue& queue)
 
 inline bool is_extreme(Reduction reduction) {
   return reduction == Reduction::Amax || reduction == Reduction::Amin;
+}
+
+// Whether the sums are stored as they are, and a tile's rows are within 32-bit offsets.
+inline bool is_plain(const Product& p) {
+  return p.reduction == Reduction::Sum && p.alpha.is_one() && p.c.data == nullptr && p.out.col_stride == 1 &&
+         p.out.row_stride < (1 << 20);
 }
 
 }  // namespace aten_csr::kernels

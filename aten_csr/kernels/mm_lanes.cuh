@@ -1,10 +1,44 @@
-// The three ways to lay a group's threads over the output's columns. Each says what is staged in shared
-// memory for an entry, and adds up to kStepEntries staged entries to a thread's partial result.
+// The ways to lay a group's threads over the output's columns. Each says what is staged in shared
+// memory for an entry, and how a thread loads its part of that entry's row of `b`.
 #pragma once
 
 #include "aten_csr/kernels/mm_reduce.cuh"
 
 namespace aten_csr::kernels {
+
+// Hides how `value` was computed. The compiler then neither recomputes it in a loop, nor holds results that
+// follow from it in registers across one.
+template <typename T>
+__device__ __forceinline__ T* opaque(T* value) {
+  asm volatile("" : "+l"(value));
+  __builtin_assume(__isGlobal(value));
+  return value;
+}
+
+__device__ __forceinline__ unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// One load, where the compiler would take a field at a time.
+template <typename T>
+__device__ __forceinline__ T load_whole(const T* from) {
+  if constexpr (sizeof(T) <= kPackBytes)
+    return bit_cast<T>(*reinterpret_cast<const Bits<sizeof(T)>*>(from));
+  else
+    return *from;
+}
+
+// A block's place in a grid with `count` blocks for each slab. All blocks of a slab run before the next slab,
+// so that its columns of `b` stay in L2.
+struct BlockPlace {
+  unsigned index, slab, matrix;
+
+  __device__ __forceinline__ BlockPlace(unsigned count, unsigned slabs) {
+    const unsigned block = opaque(blockIdx.x), sweep = block / count;
+    index = block - sweep * count, matrix = sweep / slabs, slab = sweep - matrix * slabs;
+  }
+};
 
 // A thread's part of one output row: `count` columns, `step` apart, from `first`.
 template <typename Reducer_, int kColumns_, bool kAdjacent>
@@ -13,8 +47,9 @@ struct Columns {
   using T = typename Reducer::Element;
   using State = typename Reducer::State;
   static constexpr int kColumns = kColumns_;
+  static constexpr bool kIsAdjacent = kAdjacent;
 
-  struct Partial {
+  struct alignas(std::min<int>(sizeof(State) * kColumns, kPackBytes)) Partial {
     State states[kColumns];
 
     __device__ static Partial identity() {
@@ -33,7 +68,7 @@ struct Columns {
   int step, count;
 
   __device__ Columns(const Product& p, int64_t matrix, int64_t slab, int group_log2) : matrix(matrix) {
-    const int member = threadIdx.x & ((1 << group_log2) - 1);
+    const int member = opaque(threadIdx.x) & ((1 << group_log2) - 1);
     step = kAdjacent ? 1 : 1 << group_log2;
     first = (slab << group_log2) * kColumns + (kAdjacent ? member * kColumns : member);
     const int64_t left = (p.n - first + step - 1) >> (kAdjacent ? 0 : group_log2);
@@ -43,14 +78,19 @@ struct Columns {
   __device__ __forceinline__ void write(const TypedProduct<T>& p, int64_t row, Partial partial) const {
     if (count == 0) return;
     T results[kColumns];
-    Reducer::finish(p, matrix, row, first, step, kAdjacent ? kColumns : count, partial.states, results);
-    T* out = p.out.template at<T>(matrix, row, first);
+    Reducer::finish(p, matrix, row, first, step, count, partial.states, results);
+    store(p, p.out.template at<T>(matrix, row, first), results, p.out.col_stride);
+  }
+
+  __device__ __forceinline__ void store(const TypedProduct<T>& p, T* out, const T (&results)[kColumns],
+                                        int64_t col_stride) const {
     if constexpr (kAdjacent && kColumns > 1) {
-      if (p.packs_out) return store_streaming(reinterpret_cast<uint4*>(out), bit_cast<uint4>(results));
+      using Whole = Bits<sizeof(results)>;
+      if (p.packs_out) return store_streaming(reinterpret_cast<Whole*>(out), bit_cast<Whole>(results));
     }
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
-      if (kAdjacent || j < count) out[j * step * p.out.col_stride] = results[j];
+      if (j < count) out[j * step * col_stride] = results[j];
     }
   }
 
@@ -80,52 +120,44 @@ struct SingleLanes : Columns<Summing<T>, 1, true> {
   }
 };
 
-template <typename T>
-struct PackedLanes : Columns<Summing<T>, Pack<T>::kSize, true> {
-  using Base = Columns<Summing<T>, Pack<T>::kSize, true>;
+// With a ragged last pack, the rows of `b` must be padded.
+template <typename T, int kBytes = kPackBytes>
+struct PackedLanes : Columns<Summing<T>, kBytes / sizeof(T), true> {
+  static constexpr int kSize = kBytes / sizeof(T);
+  using Loaded = Bits<kBytes>;
   struct alignas(2 * sizeof(Acc<T>)) Entry {
     Acc<T> factor;
     uint32_t offset;  // In packs.
   };
 
-  const uint4* b;
+  const Loaded* b;
 
   // A thread past the last column reads the first, so that the loop needs no test for it.
   __device__ PackedLanes(const Product& p, int64_t matrix, int64_t slab, int group_log2)
-      : Base(p, matrix, slab, group_log2),
-        b(reinterpret_cast<const uint4*>(
-            p.b.at<T>(matrix, 0) + (this->count > 0 ? this->first : (slab << group_log2) * Pack<T>::kSize))) {
-  }
+      : Columns<Summing<T>, kSize, true>(p, matrix, slab, group_log2),
+        b(opaque(reinterpret_cast<const Loaded*>(
+            p.b.at<T>(matrix, 0) + (this->count > 0 ? this->first : (slab << group_log2) * kSize)))) {}
 
   __device__ Entry stage(const Product& p, int64_t col, T value) const {
-    return {widen(value),
-            static_cast<uint32_t>(col) * static_cast<uint32_t>(p.b.row_stride / Pack<T>::kSize)};
+    return {widen(value), static_cast<uint32_t>(col) * static_cast<uint32_t>(p.b.row_stride / kSize)};
   }
 
-  __device__ __forceinline__ void add(const Product&, typename Base::Partial& partial, const Entry* entries,
-                                      int size, int64_t) const {
-    Acc<T> factors[kStepEntries];
-    uint4 rows[kStepEntries];
-#pragma unroll
-    for (int u = 0; u < kStepEntries; ++u) {
-      const auto entry = bit_cast<Entry>(reinterpret_cast<const Bits<sizeof(Entry)>*>(entries)[u]);
-      factors[u] = u < size ? entry.factor : 0;
-      rows[u] = u < size ? __ldg(b + entry.offset) : uint4{};
-    }
-#pragma unroll
-    for (int u = 0; u < kStepEntries; ++u) {
-      const auto row = bit_cast<Pack<T>>(rows[u]);
-#pragma unroll
-      for (int j = 0; j < Pack<T>::kSize; ++j)
-        Summing<T>::add(partial.states[j], factors[u], row.items[j], 0);
-    }
+  __device__ __forceinline__ Loaded load(uint32_t offset, uint32_t spare, bool is_wanted) const {
+    // Loading a row again costs less than a branch.
+    return __ldca(b + (is_wanted ? offset : spare));
+  }
+
+  __device__ __forceinline__ static void add(Acc<T>& sum, Acc<T> factor, const Loaded& row, int j, int64_t) {
+    sum = multiply_add(factor, widen_element<T>(row, j), sum);
   }
 };
 
 template <typename Reducer>
 struct SpreadLanes : Columns<Reducer, kSpreadColumns, false> {
-  using Base = Columns<Reducer, kSpreadColumns, false>;
   using T = typename Reducer::Element;
+  struct Loaded {
+    T items[kSpreadColumns];
+  };
   struct alignas(kPackBytes) Entry {
     Acc<T> factor;
     int64_t offset;  // In bytes.
@@ -135,7 +167,7 @@ struct SpreadLanes : Columns<Reducer, kSpreadColumns, false> {
   int64_t step_bytes;
 
   __device__ SpreadLanes(const Product& p, int64_t matrix, int64_t slab, int group_log2)
-      : Base(p, matrix, slab, group_log2),
+      : Columns<Reducer, kSpreadColumns, false>(p, matrix, slab, group_log2),
         b(reinterpret_cast<const char*>(p.b.at<T>(matrix, 0, this->first))),
         step_bytes(this->step * p.b.col_stride * sizeof(T)) {}
 
@@ -143,39 +175,62 @@ struct SpreadLanes : Columns<Reducer, kSpreadColumns, false> {
     return {Reducer::factor(p, value), col * p.b.row_stride * static_cast<int64_t>(sizeof(T))};
   }
 
-  __device__ __forceinline__ void add(const Product&, typename Base::Partial& partial, const Entry* entries,
-                                      int size, int64_t first_entry) const {
-    Acc<T> factors[kStepEntries];
-    T rows[kStepEntries][kSpreadColumns];
+  __device__ __forceinline__ Loaded load(int64_t offset, int64_t, bool is_wanted) const {
+    Loaded row;
+#pragma unroll
+    for (int j = 0; j < kSpreadColumns; ++j)
+      row.items[j] = is_wanted && j < this->count
+                         ? load_cached(reinterpret_cast<const T*>(b + j * step_bytes + offset))
+                         : T{};
+    return row;
+  }
+
+  __device__ __forceinline__ static void add(typename Reducer::State& state, Acc<T> factor, const Loaded& row,
+                                             int j, int64_t entry) {
+    Reducer::add(state, factor, row.items[j], entry);
+  }
+};
+
+// kStepEntries staged entries, and a thread's part of their rows of `b`.
+template <typename Lanes>
+struct Step {
+  using Entry = typename Lanes::Entry;
+
+  Entry entries[kStepEntries];
+  typename Lanes::Loaded rows[kStepEntries];
+
+  // Only the first `size` entries count, which is at least one.
+  __device__ __forceinline__ Step(const Lanes& lanes, const Entry* staged, int size) {
 #pragma unroll
     for (int u = 0; u < kStepEntries; ++u) {
-      const Entry entry = entries[u];
-      factors[u] = entry.factor;
-#pragma unroll
-      for (int j = 0; j < kSpreadColumns; ++j) {
-        const T* element = reinterpret_cast<const T*>(b + j * step_bytes + entry.offset);
-        rows[u][j] = u < size && j < this->count ? load_cached(element) : T{};
-      }
+      entries[u] = load_whole(staged + u);
+      rows[u] = lanes.load(entries[u].offset, entries[0].offset, u == 0 || u < size);
     }
+  }
+
+  // Adds each entry `u` for which is_chosen(u). The step's first is the matrix's entry `first`.
+  template <typename IsChosen>
+  __device__ __forceinline__ void add(typename Lanes::Partial& partial, int64_t first,
+                                      IsChosen is_chosen) const {
 #pragma unroll
     for (int u = 0; u < kStepEntries; ++u) {
+      if (!is_chosen(u)) continue;
 #pragma unroll
-      for (int j = 0; j < kSpreadColumns; ++j) {
-        if (u < size) Reducer::add(partial.states[j], factors[u], rows[u][j], first_entry + u);
-      }
+      for (int j = 0; j < Lanes::kColumns; ++j)
+        Lanes::add(partial.states[j], entries[u].factor, rows[u], j, first + u);
     }
   }
 };
 
 // Reads `count` entries from `first` on, of which this thread takes kBatch: `start`, `start + stride`, ...
-// Calls take(u, entry) for the u-th. A bad column clears `valid`, and the whole batch then reads column 0.
-template <int kBatch, typename Lanes, typename Take>
+// Those past `count` get column 0. A bad column clears `valid`, and the whole batch then gets column 0.
+template <int kBatch, typename Lanes>
 __device__ __forceinline__ void stage_entries(const Product& p, const Lanes& lanes, int64_t first, int count,
-                                              int start, int stride, bool& valid, Take take) {
+                                              int start, int stride, bool& valid,
+                                              typename Lanes::Entry (&staged)[kBatch]) {
   using T = typename Lanes::T;
   const T* own_values = p.a.values_of<T>(lanes.matrix) + first + start;
   const int left = count - start;
-  typename Lanes::Entry staged[kBatch];
   (p.a.col_of(lanes.matrix) + (first + start)).visit([&](auto* own_cols) {
     std::decay_t<decltype(*own_cols)> cols[kBatch];
     T values[kBatch];
@@ -192,10 +247,6 @@ __device__ __forceinline__ void stage_entries(const Product& p, const Lanes& lan
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) staged[u] = lanes.stage(p, inside ? cols[u] : 0, values[u]);
   });
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u) {
-    if (u * stride < left) take(u, staged[u]);
-  }
 }
 
 // Calls f(Tag<Lanes>{}) for a sum or mean of real floats.
@@ -204,6 +255,9 @@ void dispatch_real_sums(const Product& p, const MmLaunch& config, F f) {
   dispatch_real_floats(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if (config.lanes == MmLanes::Single) return f(Tag<SingleLanes<T>>{});
+    if constexpr (std::is_same_v<T, float>) {
+      if (config.lanes == MmLanes::Pair) return f(Tag<PackedLanes<T, 2 * sizeof(T)>>{});
+    }
     if (config.lanes == MmLanes::Packed) return f(Tag<PackedLanes<T>>{});
     f(Tag<SpreadLanes<Summing<T>>>{});
   });

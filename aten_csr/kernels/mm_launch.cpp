@@ -1,110 +1,151 @@
 // The tuning rules of the product. They look at sizes and alignment alone, never at the indices.
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
 #include "aten_csr/kernels/mm.h"
 
 namespace aten_csr::kernels {
 namespace {
 
-MmLanes choose_lanes(const Product& p, bool force_spread) {
-  if (force_spread || !is_real_float(p.dtype) || is_extreme(p.reduction)) return MmLanes::Spread;
+constexpr int kLineBytes = 128, kSectorBytes = 32;
+constexpr int kLongRows = 20;  // The mean length from which a row is worth a team of its own.
+
+bool is_real_sum(const Product& p) {
+  return is_real_float(p.dtype) && !is_extreme(p.reduction);
+}
+
+int64_t row_bytes(const Product& p) {
+  return p.n * element_bytes(p.dtype);
+}
+
+int64_t mean_row_of(const Csr& a) {
+  return a.nnz / a.rows;
+}
+
+// The threads that cover a row of the output, at a pack or kSpreadColumns columns each.
+int64_t threads_across(const Product& p, MmLanes lanes = MmLanes::Packed) {
+  return lanes == MmLanes::Spread ? ceil_div(p.n, kSpreadColumns) : ceil_div(row_bytes(p), kPackBytes);
+}
+
+int64_t packs_to_load(const Product& p) {
+  return p.a.batch * p.a.nnz * threads_across(p);
+}
+
+// All but Spread keep 32-bit offsets into `b`.
+MmLanes choose_lanes(const Product& p) {
+  if (!is_real_sum(p)) return MmLanes::Spread;
   const int bytes = element_bytes(p.dtype);
-  // The two fast layouts keep 32-bit offsets into `b`.
   if (p.n == 1 && p.a.cols > 0 && std::max(p.a.cols, p.b.row_stride * bytes) <= UINT32_MAX)
     return MmLanes::Single;
-  const bool offsets_fit = p.a.cols * p.b.row_stride * bytes / kPackBytes <= UINT32_MAX;
-  return has_packed_rows(p.b, p.n, bytes) && offsets_fit ? MmLanes::Packed : MmLanes::Spread;
+  if (p.a.cols * p.b.row_stride * bytes / 8 > UINT32_MAX) return MmLanes::Spread;
+  if (has_packed_rows(p.b, p.is_b_padded ? p.b.row_stride : p.n, bytes)) return MmLanes::Packed;
+  const bool has_pairs = p.dtype == Dtype::Float && p.n == 2 && p.b.col_stride == 1 &&
+                         reinterpret_cast<uintptr_t>(p.b.data) % 8 == 0 &&
+                         (p.b.row_stride | p.b.batch_stride) % 2 == 0;
+  return has_pairs ? MmLanes::Pair : MmLanes::Spread;
 }
 
-int64_t threads_across(const Product& p, MmLanes lanes) {
-  return ceil_div(p.n, lanes == MmLanes::Packed ? kPackBytes / element_bytes(p.dtype) : kSpreadColumns);
-}
-
-// Rows is up to twice as fast as Merge on rows of even length, and up to three times as slow on uneven ones.
-// Launching both and letting the device choose pays once the product takes longer than the extra launches.
-bool should_device_choose(const Product& p, MmLanes lanes) {
-  return lanes != MmLanes::Single && p.a.patterns() == 1 && p.a.nnz >= 16 * p.a.rows &&
-         p.a.batch * p.a.nnz >= (6 << 20) / threads_across(p, lanes);
-}
-
-// Rows leaves a long row to one block, so it is chosen only where no row can be much longer than the mean, or
-// where all the work is little. For a few columns its single launch counts for more. Sparser matrices may be
-// banded, and then only Merge finds the rows of `b` in L1.
-MmKernel choose_kernel(const Product& p, MmLanes lanes, const Queue& queue) {
+// A second launch would take longer than the product, and even a full row would not hold a block up for long.
+bool is_little(const Product& p) {
   const Csr& a = p.a;
-  const int64_t across = threads_across(p, lanes), mean_row = a.nnz / a.rows;
-  const bool is_little = a.nnz <= 32 * 1024 && (a.nnz * across <= 1024 * 1024 || a.rows < kThreads);
-  if (is_little && std::min(a.nnz, a.cols) <= 4096 && mean_row <= 256) return MmKernel::Rows;
-  const int64_t most_skew = across <= 4 && a.cols <= 16 * 1024 ? 256 : 32;
-  const bool fills_device = a.batch * a.rows * ceil_div(across, kWarp) >= 8 * queue.multiprocessors;
-  return mean_row >= 16 && a.cols <= most_skew * mean_row && fills_device ? MmKernel::Rows : MmKernel::Merge;
+  const int64_t across = threads_across(p), mean_row = mean_row_of(a);
+  return a.nnz * across <= (mean_row >= kLongRows ? 5 << 19 : 1 << 20) && a.nnz <= 320 * 1024 &&
+         mean_row <= 256 && std::min(a.nnz, a.cols) * std::min<int64_t>(across, 8) <= 160 * 1024;
 }
 
-// Wide slabs read the entries fewer times; narrow ones keep more rows of `b` in L2.
+// No row can be much longer than the mean. For a few columns, Rows' single launch counts for more.
+bool is_fairly_dense(const Product& p) {
+  const int64_t most_skew = threads_across(p) <= 4 && p.a.cols <= 16 * 1024 ? 8 * kMostSkew : kMostSkew;
+  return mean_row_of(p.a) >= 16 && p.a.cols <= most_skew * mean_row_of(p.a);
+}
+
+// Rows is up to twice as fast as Merge where rows are even and share columns, as in meshes and pruned
+// weights. On uneven rows it is up to three times as slow. So the device chooses, once the product outlasts
+// the extra launches.
+MmChoice choose_kernel(const Product& p, const Queue& queue) {
+  const Csr& a = p.a;
+  if (!is_real_sum(p)) return {MmKernel::Merge};
+  if (is_little(p)) return {MmKernel::Rows};
+  const int64_t mean_row = mean_row_of(a);
+  const bool fills_device =
+      a.batch * a.rows * ceil_div(threads_across(p), kWarp) >= 8 * queue.multiprocessors;
+  const bool may_share = mean_row >= kLongRows && (mean_row <= 64 || a.cols <= 4 * kMostSkew * mean_row);
+  const bool can_choose =
+      p.n > 1 && a.patterns() == 1 && packs_to_load(p) >= (is_fairly_dense(p) ? 6 << 20 : 4 << 20);
+  if (!fills_device || !(is_fairly_dense(p) || (may_share && can_choose))) return {MmKernel::Merge};
+  return {MmKernel::Rows, false, can_choose};
+}
+
+// The rows of one large block stay in step, and share the most through L1.
+bool has_large_blocks(const Product& p) {
+  return is_fairly_dense(p) && threads_across(p) >= 16 && mean_row_of(p.a) >= 64 &&
+         packs_to_load(p) >= (6 << 20);
+}
+
+// The width of the slabs with the least cost. A slab costs its threads, with or without a column, plus a pass
+// over the entries.
 int choose_group_log2(const Product& p, const MmLaunch& config, const Queue& queue) {
   const int64_t across = threads_across(p, config.lanes);
-  const bool is_long_rowed = p.a.nnz >= 16 * p.a.rows;
+  if (across <= 8) return ceil_log2(across);
   // A narrow slab leaves a team several groups for a row that is longer than the rest.
-  if (config.kernel == MmKernel::Rows && !is_long_rowed && p.a.rows >= kThreads)
-    return std::min(ceil_log2(across), 3);
-  if (across <= 16) return ceil_log2(across);
-  // Slabs that split a cache line of the output write it at different times, which short rows cannot hide.
-  const bool splits_lines = p.n * element_bytes(p.dtype) % 128 != 0;
-  if (splits_lines && (across <= kWarp || !is_long_rowed)) return 5;
-  const auto slab_bytes = [&](int log2) { return p.a.cols * kPackBytes << log2; };
-  int log2 = 5;
-  if (config.kernel == MmKernel::Merge && slab_bytes(5) > queue.l2_bytes / 4) log2 = 4;
-  if (config.lanes == MmLanes::Packed && slab_bytes(4) > (is_long_rowed ? 8 : 2) * queue.l2_bytes) log2 = 3;
-  // Halve a slab that would leave many threads without a column.
-  while (log2 > 3 && round_up(across, 1 << log2) * 3 > round_up(across, 8) * 4) --log2;
-  return log2;
+  if (config.interleaves && config.mean_row < 16 && p.a.rows >= kThreads) return 3;
+  const bool is_long_rowed = config.mean_row >= kLongRows;
+  const bool keeps_lines = config.lanes == MmLanes::Packed &&
+                           p.b.row_stride * element_bytes(p.dtype) % kLineBytes == 0 &&
+                           (is_long_rowed || row_bytes(p) % kLineBytes == 0);
+  const auto cost = [&](int log2) -> int64_t {
+    const int64_t slabs = ceil_div(across, 1 << log2), width = 1 << log2;
+    // Large blocks run one to a multiprocessor, so their waves count.
+    if (config.kernel == MmKernel::Rows && has_large_blocks(p))
+      return ceil_div(p.a.batch * slabs * ceil_div(p.a.rows, kWarp), queue.multiprocessors) * (width + 5);
+    if (config.kernel == MmKernel::Rows && config.mean_row < 128) return slabs * (width + 3);
+    // Slabs that split cache lines fetch and write those twice.
+    if (!keeps_lines) return slabs * (width + (is_long_rowed ? 8 : 16));
+    const bool outgrows_l2 = log2 > 3 && p.a.cols * kPackBytes * width > queue.l2_bytes;
+    return slabs * (width + (config.mean_row < 128 ? 2 : 0)) * (outgrows_l2 ? 2 : 1);
+  };
+  return std::min({3, 4, 5}, [&](int x, int y) { return cost(x) < cost(y); });
 }
 
 void configure_rows(const Product& p, const Queue& queue, MmLaunch& config) {
-  const int64_t teams = p.a.batch * p.a.rows * config.slabs, mean_row = config.mean_row;
+  const int64_t teams = p.a.batch * p.a.rows * config.slabs;
   const int64_t device_threads = int64_t{queue.multiprocessors} * kMaxRowsThreads;
-  const int64_t team_entries = config.lanes == MmLanes::Single ? kVectorEntries : 2 * kStepEntries;
-  // Add groups to a team while the device has idle threads, or the mean row has work for them.
+  // Double a team while the device has idle threads, or the mean row has more than 8 entries for each thread.
   config.team_log2 = config.group_log2;
-  while ((1 << config.team_log2) < kWarp &&
-         ((teams << (config.team_log2 + 1)) * 2 <= device_threads * 3 ||
-          (team_entries << (config.team_log2 - config.group_log2)) < mean_row)) {
+  while ((1 << config.team_log2) < kWarp && ((teams << (config.team_log2 + 1)) * 2 <= device_threads * 3 ||
+                                             (8 << config.team_log2) < config.mean_row)) {
     ++config.team_log2;
   }
-  const bool reuses_b =
-      mean_row >= 64 && config.group_log2 >= 3 && (teams << config.team_log2) * 4 >= device_threads * 3;
-  config.threads = reuses_b ? kMaxRowsThreads : kThreads;
-  config.long_row = std::max<int64_t>(longest_usual_row(mean_row),
+  // Entries of 16 bytes must fit the 48 KiB of shared memory that every device offers.
+  const bool has_wide_entries = config.lanes == MmLanes::Spread || p.dtype == Dtype::Double;
+  const int64_t most_threads = has_large_blocks(p) ? kMaxRowsThreads >> has_wide_entries : kThreads;
+  config.threads =
+      std::clamp<int64_t>(int64_t{1} << (ceil_log2(p.a.rows) + config.team_log2), 2 * kWarp, most_threads);
+  config.row_blocks = ceil_div(p.a.rows, config.threads >> config.team_log2);
+  config.long_row = std::max<int64_t>(longest_usual_row(config.mean_row),
                                       8 * kStepEntries << (config.team_log2 - config.group_log2));
-  // Long rows are often adjacent. Stepping through the rows by the golden ratio spreads them over the blocks.
-  config.row_step = mean_row >= 16 && p.a.rows <= INT32_MAX ? std::max<int64_t>(p.a.rows * 0.618, 1) : 1;
-  while (std::gcd(config.row_step, p.a.rows) != 1) ++config.row_step;
 }
 
 // The length of the merge path that a group takes: as much as shared memory holds, unless that leaves the
 // device idle.
 int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
   // Wide entries and partial results must still fit the 48 KiB that every device offers.
-  const int most_tile = (element_bytes(p.dtype) > 8 ? 3 : is_extreme(p.reduction) ? 6 : 8) * kThreads;
+  const int bytes = element_bytes(p.dtype);
+  const bool is_packed_half = config.lanes == MmLanes::Packed && bytes == 2;
+  const int most_tile = (bytes > 8 ? 3 : is_extreme(p.reduction) ? 6 : is_packed_half ? 12 : 8) * kThreads;
   const int groups = kThreads >> config.group_log2, most = most_tile / groups - 1;
-  const int64_t path = p.a.nnz + config.row_weight * p.a.rows,
-                resident_groups = 4 * queue.multiprocessors * groups;
-  const int64_t work = p.a.batch * config.slabs * path, waves = ceil_div(work, resident_groups * most);
+  const int resident_blocks =
+      p.dtype == Dtype::Float && config.lanes != MmLanes::Spread && is_plain(p) ? 5 : 4;
+  const int64_t resident_groups = resident_blocks * queue.multiprocessors * groups;
+  const int64_t work = p.a.batch * config.slabs * (p.a.nnz + kRowWeight * p.a.rows);
+  const int64_t waves = ceil_div(work, resident_groups * most);
   // An odd share spreads the groups over the banks of shared memory.
-  if (waves <= 4)
-    return std::min<int64_t>(std::max<int64_t>(ceil_div(work, resident_groups * waves), 3) | 1, most);
-  // Where rows are alike, whole rows keep the groups in step, and neighbours find each other's loads in L1.
-  const double row_path = static_cast<double>(path) / p.a.rows;
-  constexpr int kReachOfL1 = 64;
-  const double rows = std::floor(std::min(most, kReachOfL1) / row_path);
-  return row_path >= 24 && rows >= 1 ? std::lround(rows * row_path) : most;
+  return waves > 4
+             ? most
+             : std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
 }
 
 void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
-  config.row_weight = config.lanes == MmLanes::Single ? 2 : kStepEntries;
-  const int64_t path = p.a.nnz + config.row_weight * p.a.rows;
+  const int64_t path = p.a.nnz + kRowWeight * p.a.rows;
   if (config.lanes == MmLanes::Single) {
     const int64_t warps = int64_t{queue.multiprocessors} * (vector_warps(element_bytes(p.dtype)) - 1);
     config.tile =
@@ -117,35 +158,50 @@ void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
   config.tiles = ceil_div(path, config.tile);
 }
 
-MmLaunch configure_kernel(const Product& p, MmKernel kernel, MmLanes lanes, bool device_chooses,
-                          const Queue& queue) {
+MmLaunch configure_kernel(const Product& p, const MmChoice& choice, const Queue& queue) {
   MmLaunch config{};
-  config.kernel = kernel;
-  config.lanes = lanes;
-  config.device_chooses = device_chooses;
-  config.mean_row = p.a.nnz / p.a.rows;
+  config.kernel = *choice.kernel;
+  config.lanes = choice.spread ? MmLanes::Spread : choose_lanes(p);
+  config.device_chooses = choice.device_chooses;
+  config.mean_row = mean_row_of(p.a);
+  config.needs_verdicts = choice.device_chooses && p.a.cols > kMostSkew * config.mean_row;
+  // Where the device has not found the rows even, they may be sorted by length.
+  config.interleaves = config.kernel == MmKernel::Rows && !choice.device_chooses;
   config.group_log2 = choose_group_log2(p, config, queue);
-  config.slabs = ceil_div(threads_across(p, lanes), 1 << config.group_log2);
-  (kernel == MmKernel::Rows ? configure_rows : configure_merge)(p, queue, config);
+  config.slabs = ceil_div(threads_across(p, config.lanes), 1 << config.group_log2);
+  (config.kernel == MmKernel::Rows ? configure_rows : configure_merge)(p, queue, config);
   return config;
 }
 
 }  // namespace
 
-MmLaunch configure_mm(const Product& p, const Queue& queue, size_t spare_bytes, MmChoice forced) {
-  const MmLanes lanes = choose_lanes(p, forced.spread);
-  const auto configure = [&](MmKernel kernel, bool device_chooses) {
-    return configure_kernel(p, kernel, lanes, device_chooses, queue);
-  };
-  if (!is_real_float(p.dtype) || is_extreme(p.reduction)) return configure(MmKernel::Merge, false);
-  if (forced.kernel) return configure(*forced.kernel, forced.device_chooses && lanes != MmLanes::Single);
-  const MmKernel kernel = choose_kernel(p, lanes, queue);
-  return configure(kernel, kernel == MmKernel::Rows && should_device_choose(p, lanes) &&
-                               mm_workspace(p, configure(MmKernel::Merge, true)).bytes <= spare_bytes);
+MmLaunch configure_mm(const Product& p, const Queue& queue, size_t spare_bytes, MmChoice choice) {
+  if (!choice.kernel || !is_real_sum(p)) {
+    choice = choose_kernel(p, queue);
+    if (choice.device_chooses &&
+        mm_workspace(p, configure_merge_after_rows(p, choice, queue)).bytes > spare_bytes)
+      choice = {is_fairly_dense(p) ? MmKernel::Rows : MmKernel::Merge};
+  }
+  choice.device_chooses &= p.n > 1;
+  return configure_kernel(p, choice, queue);
 }
 
-MmLaunch configure_merge_after_rows(const Product& p, const MmLaunch& rows, const Queue& queue) {
-  return configure_kernel(p, MmKernel::Merge, rows.lanes, true, queue);
+MmLaunch configure_merge_after_rows(const Product& p, MmChoice forced, const Queue& queue) {
+  return configure_kernel(p, {MmKernel::Merge, forced.spread, true}, queue);
+}
+
+// Spread takes up to twice as long as Packed, so a copy pays if its rows are read several times.
+int64_t choose_padded_stride(const Product& p, MmChoice forced) {
+  if (!is_real_sum(p) || forced.spread || p.n == 1 || p.a.nnz == 0 || p.b.row_stride == 0 ||
+      choose_lanes(p) != MmLanes::Spread)
+    return 0;
+  const int64_t bytes = row_bytes(p), lines = round_up(bytes, kLineBytes);
+  const int64_t padded = bytes <= kPackBytes      ? kPackBytes
+                         : lines * 4 <= bytes * 5 ? lines
+                                                  : round_up(bytes, kSectorBytes);
+  const double least_reads = (bytes <= kPackBytes ? 3. : 10.) * padded / bytes;
+  const bool pays = p.a.nnz >= least_reads * p.a.cols && packs_to_load(p) >= (3 << 19) && !is_little(p);
+  return pays || forced.kernel ? padded / element_bytes(p.dtype) : 0;
 }
 
 MergeWorkspace mm_workspace(const Product& p, const MmLaunch& config) {

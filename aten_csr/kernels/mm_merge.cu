@@ -9,7 +9,10 @@ void mm_merge(const Product& product, const MmLaunch& config, void* workspace, c
     if constexpr (Lanes::kColumns == 1) {
       launch_vector<typename Lanes::T>(product, config, workspace, queue);
     } else {
-      launch_merge<Lanes>(product, config, workspace, queue);
+      if constexpr (std::is_same_v<typename Lanes::State, float>) {
+        if (is_plain(product)) return launch_merge<Lanes, true>(product, config, workspace, queue);
+      }
+      launch_merge<Lanes, false>(product, config, workspace, queue);
     }
   };
   if (is_extreme(product.reduction)) {

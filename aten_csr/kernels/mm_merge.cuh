@@ -69,97 +69,158 @@ __device__ __forceinline__ Partial carry_across_groups(Partial& tail, int first_
   return carry;
 }
 
-// A tile holds rows or entries, so one buffer serves both: the entries first, then the rows' ends.
+// What a block keeps in shared memory while it multiplies, to spare registers.
 template <typename Lanes>
-ATEN_CSR_HOST_DEVICE int staging_bytes(const MmLaunch& config) {
-  const int most_entries = config.tile + config.row_weight + kStepEntries;
-  return round_up(most_entries * sizeof(typename Lanes::Entry) + sizeof(int), kPackBytes);
+struct MergeShared {
+  typename Lanes::Partial heads[kThreads];  // A group's part of the first row that it finishes.
+  int64_t first_row;
+  int16_t group_rows[kThreads + 1];  // Where each group begins, counted from `first_row`.
+};
+
+// Reads and checks the tile's entries, and the ends of its rows, counted from its first entry. The whole
+// block calls it.
+template <typename Lanes>
+__device__ __forceinline__ bool stage_tile(const Product& p, const MmLaunch& config, const Lanes& lanes,
+                                           const MergeTile& tile, typename Lanes::Entry* entries, int* ends,
+                                           Seam* seam) {
+  constexpr int kBatch = 4;
+  bool valid = true;
+  Span span = load_row(p.a, lanes.matrix, tile, threadIdx.x);  // Arrives while the entries do.
+  for (int base = threadIdx.x; base < tile.entries; base += kBatch * kThreads) {
+    typename Lanes::Entry own[kBatch];
+    stage_entries(p, lanes, tile.begin.entry, tile.entries, base, kThreads, valid, own);
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      if (base + u * kThreads < tile.entries) entries[base + u * kThreads] = own[u];
+    }
+  }
+  if (threadIdx.x == 0 && seam != nullptr)
+    *seam = seam_of(p.a, config, lanes.matrix, tile, span.begin, valid);
+#pragma unroll 1
+  for (int r = threadIdx.x; r < tile.rows; r += kThreads) {
+    if (r >= kThreads) span = load_row(p.a, lanes.matrix, tile, r);
+    valid &= span.begin <= span.end && in_range(span.end - tile.begin.entry, tile.entries + 1);
+    ends[r] = span.end - tile.begin.entry;
+  }
+  if (threadIdx.x == 0) ends[tile.rows] = tile.entries;
+  const bool is_all_valid = __syncthreads_and(valid);
+  assert_indices(valid);
+  return is_all_valid;
 }
 
-template <typename Lanes>
-__global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(typename Lanes::State) > 4 ? 2 : 4))
+// Walks this group's share, and returns its part of the row that it leaves unfinished. A step runs on across
+// the ends of rows, so short rows keep as many loads in flight as long ones.
+template <bool kIsPlain, typename Lanes>
+__device__ __forceinline__ auto walk_share(const TypedProduct<typename Lanes::T>& p, const MmLaunch& config,
+                                           const Lanes& lanes, const MergeTile& tile,
+                                           const typename Lanes::Entry* entries, const int* ends,
+                                           MergeShared<Lanes>& shared) {
+  using T = typename Lanes::T;
+  const int group = threadIdx.x >> config.group_log2;
+  const int from = tile.lead + group * config.share, to = from + config.share;
+  const auto row_at = [&](int distance, int low, int high) {
+    return first_past(low, high, [&](int r) { return ends[r] + kRowWeight * (r + 1) > distance; });
+  };
+  const int first_row = row_at(from, 0, tile.rows);
+  const int last_row = row_at(to, first_row, smaller(tile.rows, first_row + config.share));
+  const int last_entry = smaller(to - kRowWeight * last_row, ends[last_row]);
+  if (threadIdx.x == 0) shared.first_row = tile.begin.row, shared.group_rows[0] = first_row;
+  if (threadIdx.x == group << config.group_log2) shared.group_rows[group + 1] = last_row;
+
+  T* out = kIsPlain ? opaque(p.out.template at<T>(lanes.matrix, tile.begin.row, lanes.first)) : nullptr;
+  int row = first_row, row_end = ends[row];
+  auto partial = Lanes::Partial::identity();
+  const auto end_row = [&] {
+    if (row == first_row) {
+      shared.heads[threadIdx.x] = partial;
+    } else if constexpr (!kIsPlain) {
+      lanes.write(p, tile.begin.row + row, partial);
+    } else if (lanes.count > 0) {
+      T results[Lanes::kColumns];
+#pragma unroll
+      for (int j = 0; j < Lanes::kColumns; ++j) results[j] = narrow<T>(partial.states[j]);
+      lanes.store(p, out + row * static_cast<uint32_t>(p.out.row_stride), results, 1);
+    }
+    partial = Lanes::Partial::identity();
+    row_end = ends[++row];
+  };
+#pragma unroll 1
+  for (int entry = smaller(from - kRowWeight * row, row_end); entry < last_entry; entry += kStepEntries) {
+    const Step<Lanes> step(lanes, entries + entry, last_entry - entry);
+    const auto bits_before = [&](int end) { return (1u << smaller(end - entry, kStepEntries)) - 1; };
+#pragma unroll 1
+    for (unsigned left = bits_before(last_entry);; end_row()) {
+      const unsigned chosen = left & bits_before(row_end);
+      step.add(partial, tile.begin.entry + entry, [&](int u) { return chosen >> u & 1; });
+      if ((left ^= chosen) == 0) break;
+    }
+  }
+#pragma unroll 1
+  while (row < last_row) end_row();
+  return partial;
+}
+
+template <typename Lanes, bool kIsPlain>
+constexpr int kMergeBlocks = sizeof(typename Lanes::State) > 4                        ? 2
+                             : kIsPlain && Lanes::kIsAdjacent && Lanes::kColumns <= 4 ? 5
+                                                                                      : 4;
+
+// With `kIsPlain` the kernel needs fewer registers, and is up to a tenth faster.
+template <typename Lanes, bool kIsPlain>
+__global__ void __launch_bounds__(kThreads, resident_blocks(kMergeBlocks<Lanes, kIsPlain>))
     multiply_tiles(const TypedProduct<typename Lanes::T> p, const MmLaunch config,
                    const MergeBuffers<typename Lanes::State> buffers) {
   using Partial = typename Lanes::Partial;
-  using Entry = typename Lanes::Entry;
-  constexpr int kBatch = 4;
-  extern __shared__ uint4 shared[];
-  const int group_log2 = config.group_log2, weight = config.row_weight;
-  // All tiles of a slab run before the next slab, so that its columns of `b` stay in L2.
-  const unsigned tiles = config.tiles, slabs = config.slabs;
-  const unsigned index = blockIdx.x % tiles, slab = blockIdx.x / tiles % slabs,
-                 matrix = blockIdx.x / tiles / slabs;
-  const Lanes lanes(p, matrix, slab, group_log2);
-  if (should_skip(p.a, config)) {
-    if (threadIdx.x == 0 && slab == 0) buffers.seams[matrix * tiles + index] = Seam{};
-    return exit_skipped();
-  }
-  const MergeTile tile = open_tile(p.a, config, buffers.cuts, matrix, index);
-  if (!tile.valid) return assert_indices(false);
-  const Cut begin = tile.begin;
-  const int rows = tile.rows, count = tile.entries;
-  auto* entries = reinterpret_cast<Entry*>(shared);
-  int* ends = reinterpret_cast<int*>(entries + count + kStepEntries);
-
-  bool valid = true;
-  Span span = load_row(p.a, matrix, tile, threadIdx.x);  // Arrives while the entries do.
-  for (int base = threadIdx.x; base < count; base += kBatch * kThreads) {
-    stage_entries<kBatch>(p, lanes, begin.entry, count, base, kThreads, valid,
-                          [&](int u, const Entry& entry) { entries[base + u * kThreads] = entry; });
-  }
-  if (threadIdx.x == 0 && slab == 0)
-    buffers.seams[matrix * tiles + index] = seam_of(p.a, config, matrix, tile, span.begin, valid);
-#pragma unroll 1
-  for (int r = threadIdx.x; r < rows; r += kThreads) {
-    if (r >= kThreads) span = load_row(p.a, matrix, tile, r);
-    valid &= span.begin <= span.end && in_range(span.end - begin.entry, count + 1);
-    ends[r] = span.end - begin.entry;
-  }
-  if (threadIdx.x == 0) ends[rows] = count;
-  if (!__syncthreads_and(valid)) return assert_indices(valid);
-
-  const int from = tile.lead + (threadIdx.x >> group_log2) * config.share, to = from + config.share;
-  const int first_row = first_past(0, rows, [&](int r) { return ends[r] + weight * (r + 1) > from; });
-  int row = first_row, entry = smaller(from - weight * row, ends[row]);
-  Partial head = Partial::identity(), partial = head;
-  while (true) {
-    const int row_end = ends[row], room = to - weight * row, stop = smaller(row_end, room);
-    const int size = smaller(stop - entry, kStepEntries);
-    lanes.add(p, partial, entries + entry, size, begin.entry + entry);
-    entry += size;
-    if (entry < stop) continue;
-    if (row == rows || row_end + weight > room) break;
-    if (row == first_row) {
-      head = partial;
-    } else {
-      lanes.write(p, begin.row + row, partial);
+  __shared__ MergeShared<Lanes> shared;
+  extern __shared__ uint4 staging[];
+  Partial tail;
+  {
+    const BlockPlace at(config.tiles, config.slabs);
+    Seam* seam = at.slab == 0 ? buffers.seams + (at.matrix * config.tiles + at.index) : nullptr;
+    if (should_skip(p.a, config)) {
+      if (threadIdx.x == 0 && seam != nullptr) *seam = Seam{};
+      return exit_skipped();
     }
-    partial = Partial::identity();
-    ++row;
+    const Lanes lanes(p, at.matrix, at.slab, config.group_log2);
+    const MergeTile tile = open_tile(p.a, config, buffers.cuts, at.matrix, at.index);
+    if (!tile.valid) return assert_indices(false);
+    // A tile holds rows or entries, so one buffer serves both.
+    auto* entries = reinterpret_cast<typename Lanes::Entry*>(staging);
+    int* ends = reinterpret_cast<int*>(entries + tile.entries + kStepEntries);
+    if (!stage_tile(p, config, lanes, tile, entries, ends, seam)) return;
+    tail = walk_share<kIsPlain>(p, config, lanes, tile, entries, ends, shared);
   }
-
-  auto* scratch = reinterpret_cast<Partial*>(shared + staging_bytes<Lanes>(config) / kPackBytes);
-  head.merge(carry_across_groups(partial, first_row, row, group_log2, scratch));
-  const int64_t saved = (matrix * tiles + index) * p.n;
-  if (row > first_row && first_row > 0) lanes.write(p, begin.row + first_row, head);
-  if (row > first_row && first_row == 0) lanes.save(buffers.heads + saved, head);
-  if (threadIdx.x >= kThreads - (1 << group_log2)) lanes.save(buffers.tails + saved, partial);
+  __syncthreads();
+  const BlockPlace at(config.tiles, config.slabs);
+  const Lanes lanes(p, at.matrix, at.slab, config.group_log2);
+  const int group = opaque(threadIdx.x) >> config.group_log2;
+  const int first_row = shared.group_rows[group], last_row = shared.group_rows[group + 1];
+  Partial head =
+      carry_across_groups(tail, first_row, last_row, config.group_log2, reinterpret_cast<Partial*>(staging));
+  const int64_t saved = (at.matrix * config.tiles + at.index) * p.n;
+  if (last_row > first_row) {
+    head.merge(shared.heads[threadIdx.x]);
+    first_row > 0 ? lanes.write(p, shared.first_row + first_row, head)
+                  : lanes.save(buffers.heads + saved, head);
+  }
+  if (group + 1 == kThreads >> config.group_log2) lanes.save(buffers.tails + saved, tail);
 }
 
-template <typename Lanes>
+template <typename Lanes, bool kIsPlain>
 void launch_merge(const Product& product, const MmLaunch& config, void* workspace, const Queue& queue) {
   const TypedProduct<typename Lanes::T> p(product);
   const auto buffers = merge_buffers<typename Lanes::State>(p, config, workspace);
   const int64_t blocks = p.a.batch * config.slabs * config.tiles;
-  const size_t shared_bytes = staging_bytes<Lanes>(config) +
-                              (kThreads / kWarp << config.group_log2) * sizeof(typename Lanes::Partial);
+  const size_t shared_bytes =
+      std::max((config.tile + kRowWeight + kStepEntries + 1) * sizeof(typename Lanes::Entry),
+               (kThreads / kWarp << config.group_log2) * sizeof(typename Lanes::Partial));
   if (config.cuts_first) {
     const int64_t warps = p.a.patterns() * (config.tiles + 1);
     launch_maybe_dependent<find_borders>(config.device_chooses, ceil_div(warps * kWarp, kThreads), 0, queue,
                                          p.a, config, buffers.cuts);
   }
-  launch_maybe_dependent<multiply_tiles<Lanes>>(config.device_chooses || config.cuts_first, blocks,
-                                                shared_bytes, queue, p, config, buffers);
+  launch_maybe_dependent<multiply_tiles<Lanes, kIsPlain>>(config.device_chooses || config.cuts_first, blocks,
+                                                          shared_bytes, queue, p, config, buffers);
   launch_close_seams<typename Lanes::Reducer>(p, config, buffers, queue);
 }
 

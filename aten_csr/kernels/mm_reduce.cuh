@@ -26,6 +26,23 @@ struct TypedProduct : Product {
   }
 };
 
+// Element `j` of the elements of type T that one load has brought.
+template <typename T, typename Loaded>
+__device__ __forceinline__ Acc<T> widen_element(const Loaded& loaded, int j) {
+  // For bfloat16 this is one instruction, where `widen` takes two for the upper half of a word.
+  constexpr bool kByWords = std::is_same_v<T, __nv_bfloat16>;
+  using Part = std::conditional_t<kByWords, uint32_t, T>;
+  struct Parts {
+    Part items[sizeof(Loaded) / sizeof(Part)];
+  };
+  const Part part = bit_cast<Parts>(loaded).items[kByWords ? j / 2 : j];
+  if constexpr (kByWords) {
+    return __uint_as_float(j % 2 == 0 ? part << 16 : part & 0xffff0000);
+  } else {
+    return widen(part);
+  }
+}
+
 // Sum and mean.
 template <typename T>
 struct Summing {

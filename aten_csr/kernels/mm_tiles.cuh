@@ -23,8 +23,7 @@ struct MergeBuffers {
 __device__ __forceinline__ Cut tile_border(const Csr& a, const MmLaunch& config, int64_t matrix,
                                            int64_t tile) {
   if (tile == 0) return {0, 0};
-  return tile == config.tiles ? Cut{a.rows, a.nnz}
-                              : find_cut(a, matrix, config.row_weight, tile * config.tile);
+  return tile == config.tiles ? Cut{a.rows, a.nnz} : find_cut(a, matrix, kRowWeight, tile * config.tile);
 }
 
 // `rows` rows end in the tile. A row's end is longer than 1 on the merge path, so the tile may begin `lead`
@@ -37,11 +36,10 @@ struct MergeTile {
 
 __device__ __forceinline__ MergeTile tile_between(const Csr& a, const MmLaunch& config, int64_t index,
                                                   Cut begin, Cut end) {
-  const int weight = config.row_weight;
   const int64_t rows = end.row - begin.row, entries = end.entry - begin.entry;
-  const int64_t lead = index * config.tile - (begin.entry + weight * begin.row);
-  const bool valid = in_range(lead, weight) && (begin.entry | rows | entries) >= 0 && end.entry <= a.nnz &&
-                     entries + rows * weight <= config.tile + weight;
+  const int64_t lead = index * config.tile - (begin.entry + kRowWeight * begin.row);
+  const bool valid = in_range(lead, kRowWeight) && (begin.entry | rows | entries) >= 0 &&
+                     end.entry <= a.nnz && entries + rows * kRowWeight <= config.tile + kRowWeight;
   return {begin, static_cast<int>(rows), static_cast<int>(entries), static_cast<int>(lead), valid};
 }
 
@@ -52,7 +50,7 @@ __device__ __forceinline__ Seam seam_of(const Csr& a, const MmLaunch& config, in
   if (tile.rows == 0) return {};
   valid &= tile.begin.row == 0 ? row_begin == 0 : row_begin >= 0;
   if (tile.begin.row + tile.rows == a.rows) valid &= a.crow_of(matrix)[a.rows] == a.nnz;
-  return {tile.begin.row, (larger<int64_t>(row_begin, 0) + config.row_weight * tile.begin.row) / config.tile};
+  return {tile.begin.row, (larger<int64_t>(row_begin, 0) + kRowWeight * tile.begin.row) / config.tile};
 }
 
 // A warp finishes up to 32 columns of one seam's row. With fewer columns, the spare lanes split the tiles.

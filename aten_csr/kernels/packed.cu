@@ -1,5 +1,5 @@
 // In the product, a block takes a band of four panels, a warp for each, which share `x` in shared memory.
-// The bands' columns of tiles form one list, of which each block gets an equal span whatever the shape. It
+// The bands' columns of tiles form one list, of which each block gets an even share whatever the shape. It
 // leaves float32 sums for each band that it touches, and a second kernel adds those in a fixed order.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -19,17 +19,18 @@ __global__ void __launch_bounds__(kBlockThreads) unpack_kernel(const Packed a, u
   __shared__ Slot slots[kWarps];
   const int tile = blockIdx.x * kWarps + warp_id();
   if (tile >= a.panels * a.steps) return;
-  const PackedTile staged = PackedTile::of(a, tile, TileBounds::of(a, tile));
+  const PackedTile staged = PackedTile::of(a, tile);
+  const uint2 bits = staged.own_bits(a);
   staged.copy_to(slots[warp_id()]);
   __pipeline_commit();
   bool valid = true;
-  TileReader reader(staged, slots[warp_id()], valid);
+  TileReader reader(staged, bits, slots[warp_id()], valid);
   __pipeline_wait_prior(0);
   __syncwarp();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint4 rows[2][2];
-    reader.read(half ? staged.bits.y : staged.bits.x, rows);
+    reader.read(half ? bits.y : bits.x, rows);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t row = int64_t{tile / a.steps} * kTileRows + lane_id() / 4 * 4 + half * 2 + i / 2;
@@ -44,10 +45,12 @@ __global__ void __launch_bounds__(kBlockThreads) unpack_kernel(const Packed a, u
 
 // How a product is divided. Each pass takes as many tokens as a warp has sums for.
 struct Split {
-  int passes, span, total;
-  float* sums;  // [block + band, token, row of the band]
+  int passes;
+  int span, longer;  // The first `longer` blocks take one column of tiles more than `span`.
+  float* sums;       // [block + band, token, row of the band]
 
-  int blocks() const { return ceil_div(total, span); }
+  __device__ int begin(int block) const { return block * span + min(block, longer); }
+  __device__ int block_of(int column) const { return max(column / (span + 1), (column - longer) / span); }
 };
 
 // Adds 16 rows x 16 columns times 8 tokens. A lane has the same four columns of two rows and of a token.
@@ -89,16 +92,16 @@ __global__ void __launch_bounds__(kBlockThreads, kGroups <= 2 ? 6 : 4)
   const Packed& a = product.a;
   const int block = blockIdx.x / split.passes, tokens = product.tokens;
   const int first_token = blockIdx.x % split.passes * kGroups * kGroupTokens;
-  const int begin = block * split.span, turns = min(split.span, split.total - begin);
+  const int begin = split.begin(block), turns = split.begin(block + 1) - begin;
   int band = begin / a.steps, step = begin % a.steps;
   // The shuffle lets the compiler keep the address in a uniform register.
   SlotPair& slots = shared.slots[__shfl_sync(kAllLanes, warp_id(), 0)];
   slots.initialise();
-  // A warp without a panel repeats the last, for nothing.
-  const auto first_tile_of = [&](int at_band) {
-    return min(at_band * kWarps + warp_id(), a.panels - 1) * a.steps;
+  // Each lane looks up the tile of one turn, from `turn` on. A warp without a panel repeats the last.
+  const auto look_up = [&](int turn) {
+    const unsigned column = begin + min(turn + lane_id(), turns - 1), steps = a.steps;
+    return PackedTile::of(a, min(column / steps * kWarps + warp_id(), a.panels - 1) * steps + column % steps);
   };
-  int next_band = band, next_step = step, next_tile = first_tile_of(band) + step;
   wait_for_primary();
 
   const int copied_token = threadIdx.x / kRowPacks, copied_pack = threadIdx.x % kRowPacks;
@@ -114,29 +117,31 @@ __global__ void __launch_bounds__(kBlockThreads, kGroups <= 2 ? 6 : 4)
     __pipeline_commit();
   };
 
-  // Bounds are loaded two turns ahead, and values one.
-  TileBounds bounds = TileBounds::of(a, next_tile);
-  PackedTile next;
+  // Tiles are loaded one turn ahead.
+  PackedTile listed, next;
+  uint2 next_bits;
   const auto fetch_tile = [&](int turn) {
     if (turn < turns) {
-      next = PackedTile::of(a, next_tile++, bounds);
+      if (turn % kWarp == 0) listed = look_up(turn);
+      next = shuffle(listed, turn);
+      next_bits = next.own_bits(a);
       slots.fill(turn, next);
-      if (++next_step == a.steps) next_step = 0, next_tile = first_tile_of(++next_band);
-      if (turn + 1 < turns) bounds = TileBounds::of(a, next_tile);
     }
     __pipeline_commit();
   };
   fetch_x(0, step);
   fetch_tile(0);
+  slots.wait(0);  // Or the warps' second tiles would hold up other warps' first.
 
   const uint4* own_x =
       reinterpret_cast<const uint4*>(product.x + min(lane_id() / 4, tokens - 1) * product.x_stride) +
       lane_id() % 4;
   float sums[kGroups][2][4] = {};
   bool valid = true;
-#pragma unroll 1
+#pragma unroll(kGroups == 1 ? 2 : 1)
   for (int turn = 0; turn < turns; ++turn) {
     const PackedTile tile = next;
+    const uint2 bits = next_bits;
     __syncwarp();
     fetch_tile(turn + 1);
     uint4 direct[2];
@@ -144,7 +149,7 @@ __global__ void __launch_bounds__(kBlockThreads, kGroups <= 2 ? 6 : 4)
       direct[0] = __ldca(own_x + step * kRowPacks);
       direct[1] = __ldca(own_x + step * kRowPacks + 4);
     }
-    TileReader reader(tile, slots[turn], valid);
+    TileReader reader(tile, bits, slots[turn], valid);
     __pipeline_wait_prior(1);
     kSharesX ? __syncthreads() : __syncwarp();
     step = step + 1 == a.steps ? 0 : step + 1;
@@ -152,8 +157,8 @@ __global__ void __launch_bounds__(kBlockThreads, kGroups <= 2 ? 6 : 4)
     slots.wait(turn);
 
     uint4 weights[2][2][2];
-    reader.read(tile.bits.x, weights[0]);
-    reader.read(tile.bits.y, weights[1]);
+    reader.read(bits.x, weights[0]);
+    reader.read(bits.y, weights[1]);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
 #pragma unroll
@@ -196,7 +201,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   constexpr int kParts = 4, kLoads = 8;
   const Packed& a = product.a;
   const int tokens = product.tokens, band = blockIdx.x / tokens, token = blockIdx.x % tokens;
-  const int first = band * a.steps / split.span, last = ((band + 1) * a.steps - 1) / split.span;
+  const int first = split.block_of(band * a.steps), last = split.block_of((band + 1) * a.steps - 1);
   const int part = lane_id() / 8, quad = warp_id() * 8 + lane_id() % 8;
   const int64_t stride = tokens * (kBandRows / 4), row = int64_t{band} * kBandRows + quad * 4 + part;
   const float4* from = reinterpret_cast<const float4*>(split.sums) + band * stride + token * (kBandRows / 4);
@@ -263,23 +268,21 @@ size_t run(const PackedProduct& product, void* workspace, const Queue& queue) {
   if (resident == 0) return 0;
   const int passes = ceil_div(product.tokens, kGroups * kGroupTokens);
   const int bands = ceil_div(product.a.panels, kWarps), total = bands * product.a.steps;
-  const int span = ceil_div(total, std::max(resident / passes, 1));
-  const Split split{passes, span, total, static_cast<float*>(workspace)};
+  // Where the longest span is two tiles anyway, more blocks would only leave more sums to add.
+  const int most = std::max(resident / passes, 1), longest = ceil_div(total, most);
+  const int blocks = longest <= 2 ? ceil_div(total, longest) : most;
+  const Split split{passes, total / blocks, total % blocks, static_cast<float*>(workspace)};
   if (workspace) {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config{grid_size(split.blocks() * passes),
-                              kBlockThreads,
-                              kSharedBytes,
-                              queue.stream,
-                              &overlap,
-                              ability.can_wait};
+    cudaLaunchConfig_t config{
+        grid_size(blocks * passes), kBlockThreads, kSharedBytes, queue.stream, &overlap, ability.can_wait};
     cudaLaunchKernelEx(&config, product_kernel<T, kGroups>, product, split);
     config.gridDim = grid_size(bands * product.tokens), config.dynamicSmemBytes = 0;
     cudaLaunchKernelEx(&config, finish_kernel<T>, product, split);
   }
-  return (split.blocks() + bands - 1) * product.tokens * kBandRows * sizeof(float);
+  return (blocks + bands - 1) * product.tokens * kBandRows * sizeof(float);
 }
 
 size_t run_in_dtype(const PackedProduct& product, void* workspace, const Queue& queue) {

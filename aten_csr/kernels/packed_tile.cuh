@@ -20,29 +20,23 @@ struct Slot {
   uint4 packs[kTileSize / kPerPack + 1];
 };
 
-// Where a tile's values lie. The low half of the end is enough, since the mask confirms the count.
-struct TileBounds {
-  int64_t begin;
-  uint32_t end;
-
-  static __device__ TileBounds of(const Packed& a, int tile) {
-    return {a.offsets[tile], *reinterpret_cast<const uint32_t*>(a.offsets + tile + 1)};
-  }
-};
-
-// A lane's view of a tile.
+// Where a tile lies.
 struct PackedTile {
-  uint2 bits;
   const uint4* packs;  // The first that holds a value of the tile.
-  int skipped, count;  // The values before the tile's in that pack, and its own: negative if out of bounds.
+  int number;
+  short skipped, count;  // The values before the tile's in that pack, and its own: negative if out of bounds.
 
-  static __device__ PackedTile of(const Packed& a, int tile, TileBounds bounds) {
-    const uint32_t count = bounds.end - static_cast<uint32_t>(bounds.begin);
-    const bool fits = count <= kTileSize && bounds.begin >= 0 && bounds.begin <= a.capacity - count;
-    const int skipped = bounds.begin & (kPerPack - 1);
-    return {__ldcs(reinterpret_cast<const uint2*>(a.mask) + int64_t{tile} * kWarp + lane_id()),
-            reinterpret_cast<const uint4*>(a.values + (bounds.begin - skipped)), skipped,
-            fits ? static_cast<int>(count) : -kPerPack};
+  static __device__ PackedTile of(const Packed& a, int number) {
+    const int64_t begin = a.offsets[number];
+    const uint64_t count = static_cast<uint64_t>(a.offsets[number + 1]) - begin;
+    const bool fits = count <= kTileSize && begin >= 0 && begin <= a.capacity - static_cast<int64_t>(count);
+    const short skipped = begin & (kPerPack - 1);
+    return {reinterpret_cast<const uint4*>(a.values + (begin - skipped)), number, skipped,
+            static_cast<short>(fits ? static_cast<int>(count) : -kPerPack)};
+  }
+
+  __device__ uint2 own_bits(const Packed& a) const {
+    return __ldcs(reinterpret_cast<const uint2*>(a.mask) + int64_t{number} * kWarp + lane_id());
   }
 
   // Starts the warp's asynchronous copy of the values, which the caller commits and waits for.
@@ -72,7 +66,9 @@ class SlotPair {
   }
 
   __device__ void fill(int turn, const PackedTile& tile) {
-    if (lane_id() > 0) return;
+    int is_elected;
+    asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(is_elected));
+    if (!is_elected) return;
     const int bytes = max(tile.skipped + tile.count + kPerPack - 1, 0) / kPerPack * kPackBytes;
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(turn)), "r"(bytes)
                  : "memory");
@@ -106,8 +102,8 @@ class SlotPair {
 class TileReader {
  public:
   // The whole warp calls it. Clears `valid` in some lane if the mask and the offsets disagree.
-  __device__ TileReader(const PackedTile& tile, const Slot& slot, bool& valid) {
-    const int own = __popc(tile.bits.x) + __popc(tile.bits.y);
+  __device__ TileReader(const PackedTile& tile, uint2 bits, const Slot& slot, bool& valid) {
+    const int own = __popc(bits.x) + __popc(bits.y);
     int end = own;
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {

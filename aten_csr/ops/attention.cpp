@@ -73,9 +73,19 @@ Attention checked_call(const at::Tensor& crow, const at::Tensor& col, at::IntArr
 at::Tensor attention_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size,
                         std::string_view score, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                         const Optional& weight, const Optional& bias, double factor, double dropout_p,
-                        const Optional& seed, const Optional&, const Optional&, const Optional&) {
+                        const Optional& seed, const Optional&, const Optional&, const Optional&,
+                        const Optional& rows, const Optional& rows_crow, const Optional& rows_col) {
   const KernelScope scope;
-  return kForward(checked_call(crow, col, size, score, q, k, v, weight, bias, factor, dropout_p, seed));
+  Attention call = checked_call(crow, col, size, score, q, k, v, weight, bias, factor, dropout_p, seed);
+  // A bias and dropout go by the entries' positions, which reordering changes.
+  if (rows && rows_crow && rows_col && !bias && !seed) {
+    common_device(op, {&*rows, &v});
+    TORCH_CHECK(rows->scalar_type() == at::kInt && rows->numel() == size[0], op,
+                ": rows does not belong to this pattern");
+    call.a = one_pattern(*rows_crow, *rows_col, size, v);
+    call.row_nodes = resolve_bits(*rows).contiguous();
+  }
+  return kForward(call);
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> attention_backward_op(
@@ -105,9 +115,12 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> attention
   "Tensor crow, Tensor col, SymInt[2] size, str score, Tensor q, Tensor k, Tensor v, Tensor? weight, " \
   "Tensor? bias, float factor, float dropout_p, Tensor? seed"
 
-// Only its derivative reads the Transpose plan.
-ATEN_CSR_OPERATOR(PythonRule, attention_op,
-                  "_attention(" ATTENTION ", Tensor? t_crow, Tensor? t_col, Tensor? order) -> Tensor")
+// Only its derivative reads the Transpose plan. The last three are the pattern with its rows in another
+// order. attention_node.cpp has its Autograd kernel.
+ATEN_CSR_OPERATOR(NoDerivative, attention_op,
+                  "_attention(" ATTENTION
+                  ", Tensor? t_crow, Tensor? t_col, Tensor? order, Tensor? rows=None, Tensor? "
+                  "rows_crow=None, Tensor? rows_col=None) -> Tensor")
 // The gradients of q, k, v, weight and bias. One that is absent has no elements.
 ATEN_CSR_OPERATOR(NoDerivative, attention_backward_op,
                   "_attention_backward(" ATTENTION

@@ -1,9 +1,11 @@
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
-#include "aten_csr/backend/mm.h"
+#include "aten_csr/backend/scheduled.h"
 #include "aten_csr/ops/checks.h"
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
+#include "aten_csr/ops/schedule.h"
 
 namespace aten_csr::ops {
 namespace {
@@ -67,7 +69,9 @@ void merge_batch_into_rows(Dense& x) {
   x.batch_stride = x.rows * x.row_stride;
 }
 
-void multiply(const Product& product, const Frame& result, MmOptions options, Dense out, Output output) {
+// `schedule` may be undefined.
+void multiply(const Product& product, const Frame& result, MmOptions options, Dense out, Output output,
+              const at::Tensor& schedule = {}) {
   const Compressed& a = product.a;
   const auto [b_rows, b_cols] = matrix_sizes(product);
   Dense b = Frame(result.batch(), b_rows, b_cols).read(product.b);
@@ -95,19 +99,20 @@ void multiply(const Product& product, const Frame& result, MmOptions options, De
     out = out.transposed();
     if (c) c = c->transposed();
   }
-  ATEN_CSR_BACKEND(a.device(), mm)(stored, b, options, out, output);
+  if (!schedule.defined() || options.transposed)
+    return ATEN_CSR_BACKEND(a.device(), mm)(stored, b, options, out, output);
+  ATEN_CSR_BACKEND(a.device(), scheduled_mm)(stored, checked_schedule(name_of(product), a, schedule), b,
+                                             options, out, output);
 }
 
-}  // namespace
-
-at::Tensor mm(const Product& product) {
+at::Tensor compute(const Product& product, const at::Tensor& schedule) {
   const Frame result = check_product(product);
   Dense out = result.allocate(product.a.dtype(), product.a.device());
-  multiply(product, result, {}, out, Output::Fresh);
+  multiply(product, result, {}, out, Output::Fresh, schedule);
   return std::move(out.data);
 }
 
-void mm_out(const Product& product, const at::Tensor& out) {
+void compute_out(const Product& product, const at::Tensor& schedule, const at::Tensor& out) {
   const Compressed& a = product.a;
   const Frame result = check_product(product);
   common_device(name_of(product), {&a.values, &out});
@@ -125,10 +130,20 @@ void mm_out(const Product& product, const at::Tensor& out) {
     is_safe = c && c->is_same_view(*view);
   }
   if (is_safe) {
-    multiply(product, result, {}, *view, Output::Visible);
+    multiply(product, result, {}, *view, Output::Visible, schedule);
   } else {
-    out.copy_(mm(product));
+    out.copy_(compute(product, schedule));
   }
+}
+
+}  // namespace
+
+at::Tensor mm(const Product& product) {
+  return compute(product, {});
+}
+
+void mm_out(const Product& product, const at::Tensor& out) {
+  compute_out(product, {}, out);
 }
 
 Reduce parse_reduce(const char* op, std::string_view name) {
@@ -174,30 +189,50 @@ MmBackend parse_backend(std::string_view name) {
   return MmBackend::Cusparse;
 }
 
+// `schedule` is one tensor or none.
+template <typename... Schedule>
 at::Tensor mm_op(const at::Tensor& crow, const at::Tensor& col, const at::Tensor& values,
                  at::IntArrayRef size, bool csc, const at::Tensor& b, bool dense_first,
-                 std::string_view backend) {
+                 std::string_view backend, const Schedule&... schedule) {
   const KernelScope scope;
   const Compressed a("mm", crow, col, values, size, csc);
-  return mm({a, b, dense_first, nullptr, 0, 1, parse_backend(backend)});
+  return compute({a, b, dense_first, nullptr, 0, 1, parse_backend(backend)}, {schedule...});
 }
 
+template <typename... Schedule>
 at::Tensor addmm_op(const at::Tensor& c, const at::Tensor& crow, const at::Tensor& col,
                     const at::Tensor& values, at::IntArrayRef size, bool csc, const at::Tensor& b,
                     bool dense_first, const c10::Scalar& beta, const c10::Scalar& alpha,
-                    std::string_view backend) {
+                    std::string_view backend, const Schedule&... schedule) {
   const KernelScope scope;
   const Compressed a("addmm", crow, col, values, size, csc);
-  return mm({a, b, dense_first, &c, beta, alpha, parse_backend(backend)});
+  return compute({a, b, dense_first, &c, beta, alpha, parse_backend(backend)}, {schedule...});
 }
 
 void addmm_out_op(const std::optional<at::Tensor>& c, const at::Tensor& crow, const at::Tensor& col,
                   const at::Tensor& values, at::IntArrayRef size, bool csc, const at::Tensor& b,
                   bool dense_first, const c10::Scalar& beta, const c10::Scalar& alpha,
-                  std::string_view backend, at::Tensor& out) {
+                  std::string_view backend, at::Tensor& out, const std::optional<at::Tensor>& schedule) {
   const at::Tensor* addend = c && c->defined() ? &*c : nullptr;
   const Compressed a(addend != nullptr ? "addmm" : "mm", crow, col, values, size, csc);
-  write_in_place(out, [&] { mm_out({a, b, dense_first, addend, beta, alpha, parse_backend(backend)}, out); });
+  write_in_place(out, [&] {
+    compute_out({a, b, dense_first, addend, beta, alpha, parse_backend(backend)},
+                schedule.value_or(at::Tensor()), out);
+  });
+}
+
+at::Tensor csr_mm_op(const at::Tensor& crow, const at::Tensor& col, const at::Tensor& values,
+                     const at::Tensor& b) {
+  using Mm = at::Tensor(const at::Tensor&, const at::Tensor&, const at::Tensor&, c10::SymIntArrayRef, bool,
+                        const at::Tensor&, bool, std::string_view);
+  static const auto mm = c10::Dispatcher::singleton().findSchemaOrThrow("aten_csr::mm", "").typed<Mm>();
+  // The Autograd kernel would box the arguments to find that it has nothing to do.
+  const auto is_constant = [](const at::Tensor& x) {
+    return !x.requires_grad() && !x._fw_grad(/*level=*/0).defined();
+  };
+  std::optional<at::AutoDispatchBelowAutograd> guard;
+  if (is_constant(values) && is_constant(b)) guard.emplace();
+  return mm.call(crow, col, values, {crow.sym_size(-1) - 1, b.sym_size(0)}, false, b, false, "auto");
 }
 
 std::tuple<at::Tensor, at::Tensor> mm_reduce_op(const at::Tensor& crow, const at::Tensor& col,
@@ -235,16 +270,25 @@ void force_mm_strategy(const std::string& name) {
 }  // namespace
 
 // a @ b, or b @ a with `dense_first`, under matmul's rules for vectors and batches.
-ATEN_CSR_OPERATOR(ProductNode, mm_op,
+ATEN_CSR_OPERATOR(ProductNode, mm_op<>,
                   "mm(Tensor crow, Tensor col, Tensor values, SymInt[2] size, bool csc, Tensor b, bool "
                   "dense_first=False, str backend=\"auto\") -> Tensor")
 // beta * c + alpha * mm(...), with `c` broadcast to the product's shape. `out` may be `c` itself.
-ATEN_CSR_OPERATOR(ProductNode, addmm_op,
+ATEN_CSR_OPERATOR(ProductNode, addmm_op<>,
                   "addmm(Tensor c, Tensor crow, Tensor col, Tensor values, SymInt[2] size, bool csc, Tensor "
                   "b, bool dense_first=False, Scalar beta=1, Scalar alpha=1, str backend=\"auto\") -> Tensor")
 ATEN_CSR_OPERATOR(Mutating, addmm_out_op,
                   "_addmm_out(Tensor? c, Tensor crow, Tensor col, Tensor values, SymInt[2] size, bool csc, "
-                  "Tensor b, bool dense_first, Scalar beta, Scalar alpha, str backend, Tensor(a!) out) -> ()")
+                  "Tensor b, bool dense_first, Scalar beta, Scalar alpha, str backend, Tensor(a!) out, "
+                  "Tensor? schedule=None) -> ()")
+// These two follow a schedule for the lines that `crow` compresses. Their derivative is to run without it.
+ATEN_CSR_OPERATOR(PythonRule, mm_op<at::Tensor>,
+                  "_mm_scheduled(Tensor crow, Tensor col, Tensor values, SymInt[2] size, bool csc, Tensor b, "
+                  "bool dense_first, str backend, Tensor schedule) -> Tensor")
+ATEN_CSR_OPERATOR(
+    PythonRule, addmm_op<at::Tensor>,
+    "_addmm_scheduled(Tensor c, Tensor crow, Tensor col, Tensor values, SymInt[2] size, bool csc, Tensor b, "
+    "bool dense_first, Scalar beta, Scalar alpha, str backend, Tensor schedule) -> Tensor")
 // a @ b for CSR `a` under any reduction. For amax and amin with `keep_winners`, the second result is the
 // entry that gave each element; else it is empty.
 ATEN_CSR_OPERATOR(PythonRule, mm_reduce_op,
@@ -255,8 +299,11 @@ ATEN_CSR_OPERATOR(NoDerivative, winners_backward_op,
                   "_winners_backward(Tensor crow, Tensor col, Tensor values, SymInt[2] size, Tensor b, "
                   "Tensor grad, Tensor winners, bool[2] output_mask) -> (Tensor, Tensor)")
 
-// For tests, which force each CUDA kernel in turn.
 TORCH_LIBRARY_FRAGMENT(aten_csr, m) {
+  // Calls `mm` for a `b` of one or two dimensions. Python passes tensors much faster than sizes, which counts
+  // in a small product.
+  m.def("_csr_mm(Tensor crow, Tensor col, Tensor values, Tensor b) -> Tensor", TORCH_FN(csr_mm_op));
+  // For tests, which force each CUDA kernel in turn.
   m.def("_mm_strategies() -> str[]", &mm_strategies);
   m.def("_force_mm_strategy(str name) -> ()", &force_mm_strategy);
 }

@@ -10,8 +10,8 @@ namespace {
 
 constexpr const char* kName = "PackedLinear";
 
-Packed checked(const at::Tensor& mask, const at::Tensor& values, const at::Tensor& offsets,
-               at::IntArrayRef size) {
+Packed checked_tiles(const at::Tensor& mask, const at::Tensor& values, const at::Tensor& offsets,
+                     at::IntArrayRef size) {
   TORCH_CHECK(values.scalar_type() == at::kBFloat16 || values.scalar_type() == at::kHalf, kName,
               ": the weight must be bfloat16 or float16, not ", values.scalar_type(),
               ". Convert the layer back with .bfloat16() or .half()");
@@ -32,7 +32,7 @@ at::Tensor packed_to_dense_op(const at::Tensor& mask, const at::Tensor& values, 
                               at::IntArrayRef size) {
   const KernelScope scope;
   const c10::Device device = common_device(kName, {&mask, &values, &offsets});
-  return ATEN_CSR_BACKEND(device, unpack)(checked(mask, values, offsets, size)).contiguous();
+  return ATEN_CSR_BACKEND(device, unpack)(checked_tiles(mask, values, offsets, size)).contiguous();
 }
 
 at::Tensor packed_linear_op(const at::Tensor& x, const at::Tensor& mask, const at::Tensor& values,
@@ -41,7 +41,7 @@ at::Tensor packed_linear_op(const at::Tensor& x, const at::Tensor& mask, const a
   const KernelScope scope;
   at::Tensor bias = optional_bias.value_or(at::Tensor());
   const c10::Device device = common_device(kName, {&x, &mask, &values, &offsets, &bias});
-  const Packed a = checked(mask, values, offsets, size);
+  const Packed a = checked_tiles(mask, values, offsets, size);
   TORCH_CHECK(x.dim() > 0 && x.size(-1) == a.cols, "expected an input of shape [..., ", a.cols, "], but got ",
               x.sizes());
   check_same_dtype(kName, x, values);

@@ -1,14 +1,18 @@
 #include <ATen/ExpandUtils.h>
 
 #include "aten_csr/backend/sampled_mm.h"
+#include "aten_csr/backend/scheduled.h"
 #include "aten_csr/ops/checks.h"
 #include "aten_csr/ops/ops.h"
 #include "aten_csr/ops/registration.h"
+#include "aten_csr/ops/schedule.h"
 
 namespace aten_csr::ops {
+namespace {
 
-at::Tensor sampled_mm(const Compressed& a, const at::Tensor& x, const at::Tensor& y, const c10::Scalar& alpha,
-                      const c10::Scalar& beta) {
+// `schedule` may be undefined, and must be unless alpha is 1 and beta 0.
+at::Tensor sample(const Compressed& a, const at::Tensor& x, const at::Tensor& y, const c10::Scalar& alpha,
+                  const c10::Scalar& beta, const at::Tensor& schedule) {
   constexpr const char* op = "sampled_mm";
   const c10::Device device = common_device(op, {&a.crow, &x, &y});
   TORCH_CHECK(a.dense_dim == 0, op, ": the sparse operand cannot have dense dimensions");
@@ -28,24 +32,37 @@ at::Tensor sampled_mm(const Compressed& a, const at::Tensor& x, const at::Tensor
               right = Frame(batch, y.size(-2), a.cols).read(y);
   at::Tensor out = allocate(joined(batch, a.nnz()), x.scalar_type(), device);
   // CSC stores the transpose, and (x @ y).T is y.T @ x.T.
-  ATEN_CSR_BACKEND(device, sampled_mm)(a.stored(batch), a.csc ? right.transposed() : left,
-                                       a.csc ? left.transposed() : right, alpha, beta, out);
+  const Dense first = a.csc ? right.transposed() : left, second = a.csc ? left.transposed() : right;
+  if (schedule.defined()) {
+    ATEN_CSR_BACKEND(device, scheduled_sampled_mm)(a.stored(batch), checked_schedule(op, a, schedule), first,
+                                                   second, out);
+  } else {
+    ATEN_CSR_BACKEND(device, sampled_mm)(a.stored(batch), first, second, alpha, beta, out);
+  }
   return out;
 }
 
-namespace {
-
+// `schedule` is one tensor or none.
+template <typename... Schedule>
 at::Tensor sampled_mm_op(const at::Tensor& crow, const at::Tensor& col, at::IntArrayRef size, bool csc,
-                         const at::Tensor& x, const at::Tensor& y) {
+                         const at::Tensor& x, const at::Tensor& y, const Schedule&... schedule) {
   const KernelScope scope;
-  return sampled_mm({"sampled_mm", crow, col, at::Tensor(), size, csc}, x, y);
+  return sample({"sampled_mm", crow, col, at::Tensor(), size, csc}, x, y, 1, 0, {schedule...});
 }
 
 }  // namespace
 
+at::Tensor sampled_mm(const Compressed& a, const at::Tensor& x, const at::Tensor& y, const c10::Scalar& alpha,
+                      const c10::Scalar& beta) {
+  return sample(a, x, y, alpha, beta, {});
+}
+
 // The values [..., nnz] of x @ y at the stored positions.
 ATEN_CSR_OPERATOR(
-    PythonRule, sampled_mm_op,
+    PythonRule, sampled_mm_op<>,
     "sampled_mm(Tensor crow, Tensor col, SymInt[2] size, bool csc, Tensor x, Tensor y) -> Tensor")
+ATEN_CSR_OPERATOR(PythonRule, sampled_mm_op<at::Tensor>,
+                  "_sampled_mm_scheduled(Tensor crow, Tensor col, SymInt[2] size, bool csc, Tensor x, Tensor "
+                  "y, Tensor schedule) -> Tensor")
 
 }  // namespace aten_csr::ops

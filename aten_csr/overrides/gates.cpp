@@ -65,14 +65,14 @@ bool mm_formula_fails(Arguments arguments) {
 }
 
 Results pass_gate(const char* name, const char* overload, Condition* condition, const c10::Stack& arguments) {
-  if (!has_plain_arguments(arguments) || !condition(arguments)) return {};
+  if (!has_plain_arguments(arguments) || is_on_other_gpu(arguments) || !condition(arguments)) return {};
   const c10::OperatorName op(name, overload);
   Results results = call_route(op, arguments);
   if (!results.empty()) count_hit(op);
   return results;
 }
 
-c10::OperatorHandle find_operator(const char* name, const char* overload) {
+c10::OperatorHandle find_overload(const char* name, const char* overload) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
 }
 
@@ -87,7 +87,7 @@ struct Gate<Op, condition, Result(Args...)> {
     const DispatchKeySet past_gate = (keys & kAfterGate).add(DispatchKey::AutogradOther);
     if (C10_UNLIKELY(keys.has(DispatchKey::SparseCsr))) return call_sparse(past_gate, args...);
     // Inlined, unlike Op::redispatch.
-    static const auto op = find_operator(Op::name, Op::overload_name).template typed<Result(Args...)>();
+    static const auto op = find_overload(Op::name, Op::overload_name).template typed<Result(Args...)>();
     return op.redispatch(past_gate, std::forward<Args>(args)...);
   }
 
@@ -105,7 +105,7 @@ struct Gate<Op, condition, Result(Args...)> {
 void add_gate(torch::Library& library, DispatchKey key, const std::string& name, const std::string& overload,
               torch::CppFunction gate) {
   // The way past the gate would skip another library's derivative.
-  if (find_operator(name.c_str(), overload.c_str()).hasKernelForDispatchKey(key)) return;
+  if (find_overload(name.c_str(), overload.c_str()).hasKernelForDispatchKey(key)) return;
   library.impl((overload.empty() ? name : name + "." + overload).c_str(),
                torch::dispatch(key, std::move(gate)));
 }

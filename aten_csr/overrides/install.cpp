@@ -11,6 +11,7 @@
 #include <mutex>
 #include <string>
 
+#include "aten_csr/backend/gpus.h"
 #include "aten_csr/overrides/gates.h"
 #include "aten_csr/overrides/table.h"
 
@@ -62,6 +63,17 @@ std::string describe_tensors(c10::ArrayRef<c10::IValue> arguments) {
   return text;
 }
 
+bool lacks_kernels(c10::Device device) {
+  if (!device.is_cuda()) return false;
+#ifdef ATEN_CSR_WITH_CUDA
+  const std::string& message = cuda::missing_kernels(device.index());
+  if (message.empty()) return false;
+  // PyTorch appends the source line, which must not become part of the command.
+  TORCH_WARN_ONCE("This GPU keeps PyTorch's sparse kernels, because ", message, "\n");
+#endif
+  return true;
+}
+
 void reinstall();
 
 // Set while one of PyTorch's kernels runs that must not reach ours through other operators of the table.
@@ -104,8 +116,10 @@ class Kernel final : public c10::OperatorKernel {
                     subtracts_};
     Results results;
     try {
-      for (Handler* handler : slot_.handlers) {
-        if (results = handler(call); !results.empty()) break;
+      if (!is_on_other_gpu(arguments)) {
+        for (Handler* handler : slot_.handlers) {
+          if (results = handler(call); !results.empty()) break;
+        }
       }
     } catch (const TryPyTorch& error) {
       ++slot_.counter->hits;  // A refusal counts as ours.
@@ -273,6 +287,19 @@ c10::Dict<std::string, c10::List<int64_t>> override_counters() {
 }
 
 }  // namespace
+
+bool is_on_other_gpu(Arguments arguments) {
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) {
+      const at::Tensor& tensor = argument.toTensor();
+      if (tensor.is_cuda() && lacks_kernels(tensor.device())) return true;
+    } else if (argument.isDevice() ? lacks_kernels(argument.toDevice())
+                                   : argument.isList() && is_on_other_gpu(argument.toListRef())) {
+      return true;
+    }
+  }
+  return false;
+}
 
 void count_hit(const c10::OperatorName& op) {
   const std::string name = c10::toString(op).substr(std::string_view("aten::").size());

@@ -28,6 +28,9 @@ struct Row {
 
 std::vector<Row> table();
 
+// Whether a call is on a GPU that this build has no kernels for, and so is PyTorch's. The first one warns.
+bool is_on_other_gpu(Arguments arguments);
+
 // Counts a call that reached us through a gate, and so passed no row.
 void count_hit(const c10::OperatorName& op);
 

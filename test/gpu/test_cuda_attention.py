@@ -51,6 +51,11 @@ def composed(score, m, *dense, seed=None, dropout_p=0.0):
     return composed_attention(Attention(*pattern, score, q, k, v, weight, rest[0] if rest else None, factor, ()), keep)
 
 
+def without_plans(m):
+    """Its calls are differentiated by the Python rule, and not by attention_node.cpp."""
+    return csr(m.crow_indices(), m.col_indices(), m.values(), m.shape)
+
+
 def watch(name):
     return mock.patch.object(attention_fused, name, wraps=getattr(attention_fused, name))
 
@@ -64,10 +69,10 @@ def assert_near(found, expected, tolerance):
 def check(score, m, dense, dropout_p=0.0):
     """The result and gradients come from the kernels, and are as exact as their dtype allows."""
     grad = torch.randn(len(dense[2]), m.shape[0], dense[2].shape[-1]).to(dense[2])
-    with watch("_attention") as forward, watch("_attention_backward") as backward:
+    with watch("_attention") as forward, watch("composed_attention") as fallback:
         result = attend(score, m, *dense, dropout_p=dropout_p)
         found = result, *torch.autograd.grad(result, dense, grad)
-    assert forward.call_count == backward.call_count == 1
+    assert (forward.call_count, fallback.call_count) == (1, 0)
     wide = [x.detach().double().requires_grad_() for x in dense]
     result = composed(score, m, *wide, seed=forward.call_args.args[11], dropout_p=dropout_p)
     expected = result, *torch.autograd.grad(result, wide, grad.double())
@@ -155,6 +160,23 @@ def test_higher_and_batched_derivatives_keep_the_dropout_mask(score):
     assert_near(found, derivatives(reference, [x.detach().double().requires_grad_() for x in dense]), 1e-4)
 
 
+@each_score
+def test_the_node_and_the_rule_agree_whichever_operands_train(score):
+    m = matrix(SMALL, 20)
+    dense = operands(score, m, bias=True)
+    with Cases() as case:
+        for i, trained in enumerate([*([x] for x in dense), dense]):
+            given = [x if any(x is each for each in trained) else x.detach() for x in dense]
+            gradients = lambda a, **options: torch.autograd.grad(attend(score, a, *given).sum(), trained, **options)
+            with case(f"choice {i}"):
+                with watch("_attention_backward") as rule:
+                    found = gradients(m)
+                    assert not rule.called
+                    assert_close(found, gradients(without_plans(m)), rtol=0, atol=0)
+                    assert rule.called
+                assert_close(found, gradients(m, create_graph=True), rtol=1e-4, atol=1e-4)
+
+
 def test_torch_func_and_great_depths_take_the_composed_version():
     m = matrix(SMALL, 20)
     q, k, v = operands("dot", m)
@@ -216,7 +238,7 @@ def test_compile_and_autocast(score):
 @each_score
 @pytest.mark.usefixtures("fresh_compiler")
 def test_opcheck(score):
-    m = matrix(SMALL, 20)
+    m = without_plans(matrix(SMALL, 20))
     dense = operands(score, m, 3, 5, 6, bias=score != "dot")
     with watch("_attention") as forward, watch("_attention_backward") as backward:
         attend(score, m, *dense, dropout_p=0.25).sum().backward()
@@ -234,7 +256,7 @@ def test_memory_holds_nothing_for_each_entry_and_head(score):
 
 
 def test_the_operators_check_their_arguments():
-    m = matrix(SMALL, 20)
+    m = without_plans(matrix(SMALL, 20))
     with watch("_attention_backward") as backward:
         attend("gatv2", m, *operands("gatv2", m, bias=True), dropout_p=0.5).sum().backward()
     args = [x.detach() if torch.is_tensor(x) else x for x in backward.call_args.args]

@@ -1,11 +1,14 @@
 """The tensor-core product of PackedLinear: how it divides the work, and what only CUDA can get wrong."""
 
+import re
+
 import pytest
 import torch
 from support.checks import Cases, assert_equal, assert_same_bits, no_sync, run_python
 from support.matrices import whole_numbers
 from torch import nn
 
+from torch_csr._installation import build_record
 from torch_csr.nn import PackedLinear
 
 pytestmark = pytest.mark.cuda
@@ -16,6 +19,19 @@ def layer_of(weight, bias=None):
     linear = nn.Linear(1, 1, bias=False)
     linear.weight.data, linear.bias = weight, None if bias is None else nn.Parameter(bias)
     return PackedLinear.from_dense(linear)
+
+
+def loads_ampere_code():
+    """Older code unpacks, even on a newer GPU."""
+    device, built = torch.cuda.get_device_capability()[0], build_record()["architectures"]
+    majors = [int(major) for major in re.findall(r"(\d+)\.\d", built)] or [device]
+    return any(8 <= major <= device for major in majors)
+
+
+@pytest.fixture(autouse=True)
+def exact_dense_products(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False)
 
 
 def uneven(rows, cols, dtype):
@@ -29,9 +45,7 @@ def uneven(rows, cols, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
 @pytest.mark.parametrize("shape", [(1, 70_001), (257, 30_016), (70_001, 5), (40_000, 192), (4100, 4099)], ids=str)
-def test_spans_that_cut_and_cross_bands(shape, dtype, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False)
+def test_spans_that_cut_and_cross_bands(shape, dtype):
     weight, bias = uneven(*shape, dtype), whole_numbers(shape[:1], dtype, "cuda")
     layer = layer_of(weight, bias)
     assert_equal(layer.weight, weight)
@@ -45,7 +59,14 @@ def test_spans_that_cut_and_cross_bands(shape, dtype, monkeypatch):
                     assert_equal(found, (exact + bias).to(dtype))
 
 
-@pytest.mark.skipif(torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="unpacks")
+def test_spans_of_more_tiles_than_a_warp_has_lanes():
+    weight = uneven(3, 4_000_000, torch.bfloat16)
+    layer = layer_of(weight)
+    for tokens in (1, 9):
+        x = whole_numbers((tokens, weight.shape[1]), torch.bfloat16, "cuda")
+        assert_equal(layer(x), (x.double() @ weight.double().T).bfloat16())
+
+
 def test_few_tokens_repeat_and_need_no_dense_weight():
     weight = torch.randn(4096, 8192, device="cuda", dtype=torch.bfloat16) * (
         torch.rand(4096, 8192, device="cuda") < 0.5
@@ -54,7 +75,7 @@ def test_few_tokens_repeat_and_need_no_dense_weight():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     first = layer(x)
-    assert torch.cuda.max_memory_allocated() - before < weight.nbytes / 4
+    assert (torch.cuda.max_memory_allocated() - before < weight.nbytes / 4) == loads_ampere_code()
     assert_equal(first, (x.double() @ weight.double().T).bfloat16(), rtol=2**-7, atol=1e-3)
     for _ in range(20):
         assert_same_bits(layer(x), first)
@@ -80,6 +101,24 @@ def test_a_chain_of_layers_replays_with_new_inputs_and_weights(tokens):
             expected = expected[:, order]
         assert_equal(y, expected)
         assert_equal(model(x), expected)
+
+
+def test_a_weight_that_the_kernel_before_has_written():
+    """The product may start before that kernel ends. Each buffer takes its turn as the one that is written last."""
+    weight, x = uneven(4096, 2048, torch.half), whole_numbers((1, 2048), torch.half, "cuda")
+    weights = weight, weight.roll(32, 0)
+    layer, sources = layer_of(weight), [list(layer_of(each).buffers()) for each in weights]
+    graph, found = torch.cuda.CUDAGraph(), []
+    layer(x)
+    with torch.cuda.graph(graph):
+        for turn in range(6):
+            pairs = list(zip(sources[turn % 2], layer.buffers()))
+            for source, buffer in pairs[turn % 3 :] + pairs[: turn % 3]:
+                torch.mul(source, 1, out=buffer)  # A copy would be no kernel.
+            found.append(layer(x))
+    graph.replay()
+    for turn, y in enumerate(found):
+        assert_equal(y, (x.double() @ weights[turn % 2].double().T).half())
 
 
 @pytest.mark.parametrize("call", ["layer.to_dense()", "layer(torch.ones(128).half().cuda())"])

@@ -53,6 +53,17 @@ def test_to_dense_and_add_allocate_at_most_a_hundredth_beyond_their_result(shape
             assert workspace(call) <= x.nbytes / 100, name
 
 
+@pytest.mark.parametrize("shape", [(1024, 1024), (200_000, 8), (5000, 3, 5)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_from_dense_allocates_about_a_quarter_of_its_input_beyond_its_result(shape, dtype):
+    x = torch.ones(shape, dtype=dtype, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    a = torch_csr.from_dense(x)
+    stats = torch.cuda.memory_stats()
+    extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+    assert extra <= 1.01 * min(x.nbytes / 4, x.numel()) + 5 * a.crow_indices().numel()
+
+
 @pytest.mark.parametrize("name", ["short rows", "only a long row", "mostly empty rows", "power law", "many rows"])
 def test_a_products_workspace_is_smaller_than_its_operands(name):
     with Cases() as case, overridden():
@@ -62,6 +73,20 @@ def test_a_products_workspace_is_smaller_than_its_operands(name):
                 b = torch.ones(a.shape[1], n, dtype=dtype, device="cuda")
                 with case(f"{dtype} N={n}"):
                     assert workspace(lambda a=a, b=b: a @ b) < b.nbytes + sum(t.nbytes for t in parts(a))
+
+
+@pytest.mark.parametrize("n", [3, 47, 130])
+@pytest.mark.parametrize("length", [13, 100])
+def test_a_padded_copy_and_the_workspace_are_smaller_than_the_operands(n, length):
+    a = from_lengths([length] * 20_000, 20_000, index_dtype=torch.int32, device="cuda")
+    b = torch.ones(20_000, n, device="cuda")
+    assert workspace(lambda: torch_csr.mm(a, b)) < b.nbytes + sum(t.nbytes for t in parts(a))
+
+
+def test_a_broadcast_operand_is_not_padded():
+    """The gradient of a sum is one."""
+    a, b = from_lengths([50] * 20_000, 20_000, device="cuda"), torch.ones(1, 1, device="cuda").expand(20_000, 128)
+    assert workspace(lambda: torch_csr.mm(a, b)) < b.numel() * b.itemsize / 2
 
 
 def test_a_batch_against_one_fairly_dense_matrix_needs_little_workspace():
@@ -110,6 +135,27 @@ def test_a_graph_replays_on_another_pattern():
             expected = dense, x.cpu() + dense, x.cpu() + dense, dense @ b.cpu(), dense.T @ bt.cpu()
             for name, actual, want in zip(("to_dense", "add", "add_", "mm", "transposed mm"), results, expected):
                 assert_equal(actual, want, f"{strategy}: {order} {name}")
+
+
+def test_to_dense_and_add_see_what_came_just_before_them():
+    """Their kernel may start before the work ahead of it in the stream has ended."""
+    a = from_lengths([300] * 2000, 20_001, device="cuda")
+    pattern, x, ones = a.to_dense() != 0, torch.zeros(a.shape, device="cuda"), torch.ones_like(a.values())
+
+    def work():
+        a.values().copy_(ones)
+        first = torch_csr.to_dense(a)
+        a.values().mul_(2)
+        second = torch_csr.add(torch_csr.add(torch_csr.to_dense(a), a), a)
+        a.values().zero_()
+        return first, second, torch_csr.add(x, a)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = work()
+    graph.replay()
+    for results in (replayed, work()):
+        assert all(torch.equal(result, pattern * factor) for result, factor in zip(results, (1.0, 6.0, 0.0)))
 
 
 def test_a_backward_pass_does_not_sync():

@@ -150,6 +150,11 @@ def test_cuda_asserts_in_each_call(quarter):
 
 
 @pytest.mark.cuda
+def test_cuda_asserts_in_tiles_of_several_rows():
+    assert_device_assertions(("tall_to_dense", fault) for fault in FAULTS)
+
+
+@pytest.mark.cuda
 @pytest.mark.large
 @pytest.mark.parametrize("call", [call for call in CALLS if not call.startswith("enabled_")])
 def test_cuda_asserts_on_every_fault(call):

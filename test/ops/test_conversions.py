@@ -104,6 +104,36 @@ def test_from_dense_around_the_words_of_its_mask(device, dtype, index_dtype):
                     assert_equal(actual, reference.compress(x, index_dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.int64, torch.complex128], ids=str)
+def test_from_dense_of_sparse_and_dense_stretches(device, dtype):
+    """A GPU stashes the non-zeros of 8192 elements if they are few, and else reads them again."""
+    counts = torch.arange(0, 1500, 32)[:, None] + torch.tensor([0, 1])
+    counts = torch.cat([counts.flatten(), torch.tensor([8192] * 3 + [0, 2] * 2000 * (device == "cuda"))]).to(device)
+    order = torch.randperm(8192, device=device)
+    x = (torch.randint(1, 100, (len(counts), 8192), dtype=torch.int8, device=device) * (order < counts[:, None])).to(
+        dtype
+    )
+    for matrix in (x, x[:96].view(-1, 3), x[:96].view(1, -1)):
+        a = torch_csr.from_dense(matrix)
+        stored = matrix != 0
+        assert_equal(a.crow_indices()[1:], stored.sum(1).cumsum(0))
+        assert_equal(a.col_indices(), stored.nonzero()[:, 1])
+        assert_equal(a.values(), matrix[stored])
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_from_dense_at_every_offset_from_a_vector_border(device, dtype):
+    with Cases() as case:
+        for shape in ((1, 2), (3, 5), (2, 4096), (1, 8191), (3, 7, 1171)):
+            x = torch.zeros(shape, dtype=dtype)
+            x[..., :2], x[..., -1] = 1, 2
+            expected = reference.compress(x)
+            for offset in range(16 // dtype.itemsize):
+                with case(f"{shape} at offset {offset}"):
+                    buffer = torch.full((x.numel() + 32,), 9, dtype=dtype, device=device)
+                    assert_equal(torch_csr.from_dense(buffer[offset:][: x.numel()].view(shape).copy_(x)), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32], ids=str)
 def test_from_dense_of_views_and_batches(device, dtype):
     with Cases() as case:

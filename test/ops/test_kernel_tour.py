@@ -13,8 +13,10 @@ from support.reference import densify
 from support.samples import MakeAround
 
 import torch_csr
+from torch_csr._core import row_order
 from torch_csr._ops import packed
 
+ops = torch.ops.aten_csr
 LENGTHS = [0, 3, 2600, 0, 0, 1] + [5] * 70 + [0] * 300 + [40]
 TYPES = ((torch.float32, torch.int64), (torch.bfloat16, torch.int32))
 
@@ -28,7 +30,7 @@ def ends_its_buffer(x, device):
 def test_tiles(device, order):
     shapes = [
         (259, 37, {}),
-        (2, 17_001, {}),
+        (2, 21_001, {}),
         (9001, 3, {}),
         (9, 7, {"batch": (2,), "dense": (3,)}),
         (9, 7, {"layout": torch.sparse_csc}),
@@ -112,6 +114,19 @@ def test_sparse_products(device, index_dtype):
     x = whole_numbers((80_000, 2))
     result = torch_csr.mm(convert(a, device), convert(b, device))
     assert_equal(torch_csr.mm(result, x.to(device)), densify(a) @ torch_csr.mm(b, x))
+
+
+@pytest.mark.parametrize(("dtype", "index_dtype"), TYPES, ids=["float32", "bfloat16"])
+def test_schedules(device, dtype, index_dtype):
+    a = from_lengths(LENGTHS, 2600, dtype=dtype, index_dtype=index_dtype)
+    (crow, col, values), (rows, cols) = parts(convert(a, device)), a.shape
+    schedule = row_order.schedule(crow, torch.randperm(rows).to(device))
+    for width in (27, 47, 260):
+        x, b = whole_numbers((rows, width), dtype), whole_numbers((cols, width), dtype)
+        found = ops._mm_scheduled(crow, col, values, a.shape, False, b.to(device), False, "auto", schedule)
+        assert_equal(found, torch_csr.mm(a, b))
+        found = ops._sampled_mm_scheduled(crow, col, a.shape, False, x.to(device), b.to(device).T, schedule)
+        assert_equal(found, torch_csr.sampled_mm(a, x, b.T).values())
 
 
 def test_packed(device):

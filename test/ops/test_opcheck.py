@@ -20,6 +20,8 @@ OPERATORS = sorted(
 )
 # These run on CUDA alone, where gpu/test_cuda_attention.py checks them.
 OPERATORS = [name for name in OPERATORS if name not in ("_attention", "_attention_backward")]
+# core/test_optimize.py checks the scheduled ones, and test_private_operators.py the shortcut for `m @ b`.
+OPERATORS = [name for name in OPERATORS if not name.endswith("_scheduled") and name != "_csr_mm"]
 
 
 class Recorder(TorchFunctionMode):

@@ -47,3 +47,12 @@ def test_winners_backward(size, dtype, index_dtype, device):
         found = ops._winners_backward(*parts(a), a.shape, b, grad, winners, mask)
         for wanted, actual, leaf in zip(mask, found, (values, factor)):
             assert_equal(actual, leaf.grad.to(dtype) if wanted else b.new_empty(0))
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_the_shortcut_is_mm(tracked, device):
+    a, b = random_sparse(5, 4, device=device), whole_numbers((4, 3), device=device)
+    args = (*parts(a)[:2], a.values().clone().requires_grad_(tracked), b)
+    assert_equal(ops._csr_mm(*args).detach(), a.to_dense() @ b)
+    assert ops._csr_mm(*args).requires_grad == tracked
+    torch.library.opcheck(ops._csr_mm.default, args)

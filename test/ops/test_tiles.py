@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.checks import Cases, assert_equal, describe, overridden, soil_free_memory
 from support.matrices import convert, csr, from_lengths, parts, random_sparse, whole_numbers
-from support.patterns import TILE_BYTES, fills, from_rows, tile_shapes, untidy_rows
+from support.patterns import fills, from_rows, tile_shapes, tile_size, untidy_rows
 from support.reference import densify
 from support.views import (
     STRIDED_VIEWS,
@@ -51,7 +51,7 @@ def check(case, name, a, device, x_view=aligned, out_view=aligned, a_view=None):
 @pytest.mark.parametrize("part", range(2))
 def test_shapes_around_tile_borders(device, dtype, part):
     with Cases() as case:
-        for i, shape in enumerate(tile_shapes(dtype)[part::2]):
+        for i, shape in enumerate(tile_shapes(dtype, device)[part::2]):
             for name, a in fills(*shape, dtype=dtype, index_dtype=(torch.int32, torch.int64)[i % 2]):
                 check(case, name, a, device)
 
@@ -60,7 +60,7 @@ def test_shapes_around_tile_borders(device, dtype, part):
 @pytest.mark.parametrize("flaw", [None, "duplicates"])
 def test_tiles_of_many_rows(device, dtype, flaw):
     """A GPU's tile takes all the rows that it can hold only if there are a few hundred tiles."""
-    tile = TILE_BYTES // dtype.itemsize
+    tile = tile_size(dtype, device)
     shapes = [((), 68_003, 3), ((4001,), 17, 2)]
     if device == "cuda":
         shapes += [((), 68_003, tile // 256), ((), 17_001, tile // 64 - 1), ((), 2200, tile // 8 + 1)]
@@ -77,7 +77,7 @@ def test_tiles_of_many_rows(device, dtype, flaw):
 
 @each_size
 def test_entries_on_both_sides_of_each_border(device, dtype, index_dtype):
-    tile = TILE_BYTES // dtype.itemsize
+    tile = tile_size(dtype, device)
     with Cases() as case:
         for cols in (4 * tile, 4 * tile + 1, 4 * tile - 3):
             # A tile may start at a multiple of its size within the row, or within the whole result.
@@ -90,7 +90,7 @@ def test_entries_on_both_sides_of_each_border(device, dtype, index_dtype):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
 @pytest.mark.parametrize("width", ["narrow", "one tile", "wide"])
 def test_one_untidy_row_among_sorted_ones(device, dtype, width):
-    tile = TILE_BYTES // dtype.itemsize
+    tile = tile_size(dtype, device)
     cols, border = {"narrow": (301, 64), "one tile": (tile, tile // 2), "wide": (2 * tile + 11, tile)}[width]
     tidy = torch.arange(2, cols, 5)
     with Cases() as case:
@@ -114,7 +114,7 @@ def test_one_duplicate_among_short_rows(device, lengths, index_dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("shape", [(300, 37), (40, 1024), (3, 33_003)], ids=str)
+@pytest.mark.parametrize("shape", [(300, 37), (40, 1024), (3, 41_003)], ids=str)
 def test_views(device, dtype, shape):
     with Cases() as case:
         for order in ("sorted", "duplicates"):
@@ -129,7 +129,7 @@ def test_views(device, dtype, shape):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float32], ids=str)
 def test_every_offset_from_a_vector_border(device, dtype):
     with Cases() as case:
-        for shape in ((70, 501), (2, 33_001)):
+        for shape in ((70, 501), (2, 41_001)):
             a = random_sparse(*shape, 0.2, dtype=dtype, device=device)
             dense, x = densify(a), whole_numbers(shape, dtype, device)
             for offset in range(1, 16 // dtype.itemsize):
@@ -154,7 +154,7 @@ def test_batch_and_dense_dimensions(device, layout, order):
         ((), 3, 20_001, ()),
         ((), 20_001, 3, ()),
         ((3,), 259, 33, ()),
-        ((2, 2), 3, 9001, ()),
+        ((2, 2), 3, 11_001, ()),
         ((700,), 3, 5, ()),
         ((), 300, 7, (3,)),
         ((), 3, 7001, (3,)),

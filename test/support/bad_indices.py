@@ -97,6 +97,13 @@ def coo_mm(is_coalesced):
 COO_CALLS = {"coalesced_coo": coo_mm(True), "uncoalesced_coo": coo_mm(False)}
 
 
+def tall_to_dense(a):
+    """With empty rows below, so that a tile takes several rows."""
+    crow, col, values = parts(a)
+    crow = torch.cat([crow, crow[-1].repeat(3000)])
+    return csr(crow, col, values, (len(crow) - 1, a.shape[1]), device=a.device).to_dense()
+
+
 def columns_for(call):
     return 50_000 if call.startswith("wide") else 2000
 
@@ -110,7 +117,7 @@ def _report(case):
         a, _, _ = malformed(fault, "cuda", columns_for(call))
         try:
             with torch_csr.enabled():
-                (CALLS | COO_CALLS)[call](a)
+                (CALLS | COO_CALLS | {"tall_to_dense": tall_to_dense})[call](a)
             torch.cuda.synchronize()
             error = "no error"
         except (RuntimeError, IndexError) as raised:

@@ -4,12 +4,15 @@ import torch
 
 from .matrices import csr, from_lengths, random_sparse, whole_numbers
 
-TILE_BYTES = 32 * 1024
+
+def tile_size(dtype, device):
+    """The elements of the widest tile that writes a dense result, on the CPU or an H100."""
+    return (40 * 1024 - 256 if device == "cuda" else 32 * 1024) // dtype.itemsize
 
 
-def tile_shapes(dtype):
+def tile_shapes(dtype, device):
     """Shapes around the borders of the tiles that write a dense result: whole rows, or pieces of one."""
-    tile = TILE_BYTES // dtype.itemsize
+    tile = tile_size(dtype, device)
     narrow = [(rows, cols) for cols in (1, 3, 16, 33) for rows in (1, 1031)]
     several_rows = [(515, tile // 256 + step) for step in (-1, 0, 1)] + [(37, 1001), (7, tile // 3)]
     around_one_row = [(3, size + step) for size in (tile // 2, tile) for step in (-1, 0, 1)]

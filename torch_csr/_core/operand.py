@@ -65,9 +65,9 @@ def unpack_matrix(operation: str, a: Operand) -> Parts:
     return parts
 
 
-def plans_of(a: Operand) -> Slots:
-    """A CSRMatrix's plans. A torch tensor has none."""
-    return () if isinstance(a, Tensor) else a._pattern.plans()
+def plans_of(a: Operand, along_columns: bool = True) -> Slots:
+    """The plans that a CSRMatrix has for work along its rows, or `along_columns` too. A torch tensor has none."""
+    return () if isinstance(a, Tensor) else a._pattern.plans(along_columns)
 
 
 def has_plans(a: Operand) -> bool:

@@ -33,6 +33,8 @@ exclude_dispatch_keys = torch._C._ExcludeDispatchKeyGuard
 # Every product with a plan asks these. Their public forms are loops in Python.
 any_requires_grad = torch._C._any_requires_grad
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+# `torch.jit.is_tracing` without its two frames in Python, for the same reason.
+is_tracing = torch._C._is_tracing
 # Marks the gradients of `is_grads_batched`, whose vmap knows no rules of ours.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 # Loading a checkpoint rewrites a layer's indices with equal ones, which must not count as a change.
@@ -42,6 +44,11 @@ assert_async = torch._assert_async
 check = torch._check
 # A tensor without memory, for a layer's `weight` until somebody reads it.
 wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+def without_wrapper(operator: OpOverload) -> Callable[..., Any]:
+    """What calling `operator` calls, without its frame in Python. Dynamo cannot trace it."""
+    return operator._op
 
 
 def is_transformed() -> bool:

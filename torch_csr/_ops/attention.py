@@ -129,7 +129,7 @@ def _checked_call(
         crow, col, order = Transpose.build(crow, col, (size[1], size[0]))
         bias = None if bias is None else reorder(bias, order)
     # Only the gradients run along the columns.
-    plans = plans_of(a) if torch.is_grad_enabled() and any(x.requires_grad for x in dense.values()) else ()
+    plans = plans_of(a, torch.is_grad_enabled() and any(x.requires_grad for x in dense.values()))
     call = Attention(crow, col, size, score, q, k, v, weight, bias, factor, plans)
     if not autocast:
         return _attend(call, p)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.plans import Transpose, transpose_in
+from .._core.plans import Transpose, reordered_in, transpose_in
 from .._core.registration import Arguments, ops, register_fake
 from .._core.rule import Rule
 from .._core.torch_private import is_legacy_batched, is_transformed
@@ -37,8 +37,8 @@ def fused_attention(call: Attention, dropout_p: float) -> Tensor:
         dense = [x if x is None else x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in dense]
     # A seed on the device needs no sync, and is drawn anew when a CUDA graph replays.
     seed = torch.randint(2**62, (), device=call.v.device) if dropout_p > 0 else None
-    plan = transpose_in(call.plans) or (None, None, None)
-    result = _attention(call.crow, call.col, call.size, call.score, *dense, call.factor, dropout_p, seed, *plan)
+    plans = (*(transpose_in(call.plans) or (None, None, None)), *reordered_in(call.plans))
+    result = _attention(call.crow, call.col, call.size, call.score, *dense, call.factor, dropout_p, seed, *plans)
     return result if len(batch) == 1 else result.view(*batch, *result.shape[1:])
 
 

@@ -21,6 +21,8 @@ from .product import (
     fake_product,
     map_product,
     oriented,
+    run_addmm,
+    run_mm,
     save_factors,
 )
 from .sparse_mm import sparse_mm
@@ -62,9 +64,8 @@ def mm(a: Operand, b: Operand, /, *, reduce: str = "sum", out: Tensor | None = N
     if out is None:
         return call_mm((crow, col, values, size, csc, dense, dense_first, backend), plans)
     require_dense("mm", "out", out)
-    _addmm_out(
-        None, *oriented(crow, col, values, size, csc, dense_first, plans), dense, dense_first, 0, 1, backend, out
-    )
+    factor, schedule = oriented(crow, col, values, size, csc, dense_first, plans)
+    _addmm_out(None, *factor, dense, dense_first, 0, 1, backend, out, schedule)
     return out
 
 
@@ -100,7 +101,8 @@ def addmm(
     if out is None:
         return call_addmm((c, crow, col, values, size, csc, *rest), plans)
     require_dense("addmm", "out", out)
-    _addmm_out(c, *oriented(crow, col, values, size, csc, dense_first, plans), *rest, out)
+    factor, schedule = oriented(crow, col, values, size, csc, dense_first, plans)
+    _addmm_out(c, *factor, *rest, out, schedule)
     return out
 
 
@@ -117,7 +119,7 @@ def _factors(operation: str, a: Operand, b: Operand) -> tuple[Operand, Parts, Te
 
 def _useful_plans(sparse: Operand, dense: Tensor, dense_first: bool) -> Slots:
     """The transpose helps only if the product or its gradient runs along the columns."""
-    return plans_of(sparse) if dense_first or (dense.requires_grad and torch.is_grad_enabled()) else ()
+    return plans_of(sparse, dense_first or (dense.requires_grad and torch.is_grad_enabled()))
 
 
 def _copy_to_out(result: Tensor, out: Tensor) -> Tensor:
@@ -137,7 +139,8 @@ class Mm(Rule):
     @classmethod
     def compute(cls, *args: Any) -> Tensor:
         crow, col, values, size, csc, b, dense_first, backend, plans = args
-        return _mm(*oriented(crow, col, values, size, csc, dense_first, plans), b, dense_first, backend)
+        a, schedule = oriented(crow, col, values, size, csc, dense_first, plans)
+        return run_mm(*a, b, dense_first, backend, schedule)
 
     @classmethod
     def save(cls, args: Arguments, needs: Arguments, result: Any) -> dict[str, Tensor]:
@@ -154,7 +157,7 @@ _mm_prepared, call_mm = define_prepared(
     "str backend, Tensor?[] plans) -> Tensor",
 )
 register_fake(_mm, out=_addmm_out)(fake_product)
-register_vmap(_mm, _mm_prepared)(lambda call: (map_product(call), 0))
+register_vmap(_mm, _mm_prepared, ops._mm_scheduled.default)(lambda call: (map_product(call), 0))
 register_autocast(_mm, _mm_prepared)
 
 
@@ -164,8 +167,8 @@ class Addmm(Rule):
     @classmethod
     def compute(cls, *args: Any) -> Tensor:
         c, crow, col, values, size, csc, b, dense_first, beta, alpha, backend, plans = args
-        a = oriented(crow, col, values, size, csc, dense_first, plans)
-        return _addmm(c, *a, b, dense_first, beta, alpha, backend)
+        a, schedule = oriented(crow, col, values, size, csc, dense_first, plans)
+        return run_addmm(c, *a, b, dense_first, beta, alpha, backend, schedule)
 
     @classmethod
     def save(cls, args: Arguments, needs: Arguments, result: Any) -> dict[str, Tensor]:
@@ -194,7 +197,7 @@ register_fake(_addmm)(lambda args: args.b.new_empty(args.c.expand_as(fake_produc
 register_autocast(_addmm, _addmm_prepared)
 
 
-@register_vmap(_addmm, _addmm_prepared)
+@register_vmap(_addmm, _addmm_prepared, ops._addmm_scheduled.default)
 def _addmm_vmap(call: MappedCall) -> tuple[Tensor, int]:
     if call.mapped == {"c"}:
         call.map("b")

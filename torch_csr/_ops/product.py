@@ -8,12 +8,26 @@ from torch import Tensor
 
 from .._core.entries import flatten_dims, reorder
 from .._core.parts import parts_in
-from .._core.plans import Slots, transpose_in
+from .._core.plans import Slots, schedule_in, transpose_in
 from .._core.registration import Arguments, MappedCall, library, ops
 from .._core.rule import Rule, apply_one_level, sum_and_cast_to
 from .._core.torch_private import OpOverload, any_autocast_enabled, any_requires_grad, check, transforms_active
 
-_mm, _sampled_mm = ops.mm.default, ops.sampled_mm.default
+
+def define_scheduled(operator: OpOverload, variant: OpOverload) -> Callable[..., Tensor]:
+    """Makes `variant`, which also takes a schedule, differentiate and trace as `operator` does.
+
+    Returns a function that takes the variant's arguments, and calls `operator` if the schedule is None.
+    """
+    without_schedule = lambda *args: operator(*args[:-1])
+    library.impl(variant, without_schedule, "Autograd")
+    torch.library.register_fake(variant, without_schedule, lib=library)
+    return lambda *args: operator(*args[:-1]) if args[-1] is None else variant(*args)
+
+
+run_mm = define_scheduled(ops.mm.default, ops._mm_scheduled.default)
+run_addmm = define_scheduled(ops.addmm.default, ops._addmm_scheduled.default)
+run_sampled_mm = define_scheduled(ops.sampled_mm.default, ops._sampled_mm_scheduled.default)
 
 
 def define_prepared(rule: type[Rule], schema: str) -> tuple[OpOverload, Callable[[Sequence[Any], Slots], Any]]:
@@ -38,19 +52,20 @@ def define_prepared(rule: type[Rule], schema: str) -> tuple[OpOverload, Callable
 
 def oriented(
     crow: Tensor, col: Tensor, values: Tensor, size: Sequence[int], csc: bool, dense_first: bool, plans: Slots
-) -> tuple[Any, ...]:
-    """The sparse factor's arguments, in the layout that spares the kernel a transpose if the plans hold one."""
+) -> tuple[tuple[Any, ...], Tensor | None]:
+    """The sparse factor's arguments, in the layout that spares the kernel a transpose, and their schedule."""
     transpose = transpose_in(plans) if csc != dense_first else ()
     if not transpose:
-        return crow, col, values, size, csc
+        return (crow, col, values, size, csc), schedule_in(plans)
     crow, col, order = transpose
-    return crow, col, reorder(values, order), size, not csc
+    return (crow, col, reorder(values, order), size, not csc), schedule_in(plans, transposed=True)
 
 
 def multiply(args: Arguments, values: Tensor, b: Tensor, dense_first: bool, *, transposed: bool = False) -> Tensor:
     """The product of `b` with `values` on the pattern in `args`, or with the transpose of that matrix."""
     size, csc = ((args.size[1], args.size[0]), not args.csc) if transposed else (args.size, args.csc)
-    return _mm(*oriented(args.crow, args.col, values, size, csc, dense_first, args.plans), b, dense_first)
+    a, schedule = oriented(args.crow, args.col, values, size, csc, dense_first, args.plans)
+    return run_mm(*a, b, dense_first, "auto", schedule)
 
 
 def save_factors(args: Arguments, needs: Arguments) -> dict[str, Tensor]:
@@ -76,7 +91,8 @@ def factor_gradients(args: Arguments, needs: Arguments, grad: Tensor) -> dict[st
         if grad.dim() > 2 and len(args.values.shape) == args.col.dim() == 1:
             # One matrix met a batch. Folded into the inner dimension, the batch needs no [batch, nnz] temporary.
             x, y = flatten_dims(x.transpose(-1, -2), 0, -2).t(), flatten_dims(y, 0, -2)
-        grads["values"] = sum_and_cast_to(_sampled_mm(args.crow, args.col, args.size, args.csc, x, y), args.values)
+        of_values = run_sampled_mm(args.crow, args.col, args.size, args.csc, x, y, schedule_in(args.plans))
+        grads["values"] = sum_and_cast_to(of_values, args.values)
     return grads
 
 

@@ -1,13 +1,16 @@
 """The product of two dense matrices, at the stored positions of a sparse one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._core.operand import Kind, plans_of, require_dense, unpack_matrix, with_values
+from .._core.plans import schedule_in
 from .._core.registration import Arguments, ops, register_autocast, register_fake, register_vmap
 from .._core.rule import Rule, sum_and_cast_to, sum_present
 from .._core.torch_private import check
-from .product import define_prepared, multiply
+from .product import define_prepared, multiply, run_sampled_mm
 
 _sampled_mm = ops.sampled_mm.default
 
@@ -31,7 +34,7 @@ def sampled_mm(a: Kind, x: Tensor, y: Tensor) -> Kind:
     require_dense("sampled_mm", "x", x)
     require_dense("sampled_mm", "y", y)
     parts = unpack_matrix("sampled_mm", a)
-    plans = plans_of(a) if y.requires_grad and torch.is_grad_enabled() else ()
+    plans = plans_of(a, y.requires_grad and torch.is_grad_enabled())
     values = call_sampled_mm((parts.crow, parts.col, parts.size, parts.csc, x, y), plans)
     if parts.values.dim() > parts.col.dim():
         values = values.expand(torch.broadcast_shapes(values.shape, parts.values.shape))
@@ -41,6 +44,10 @@ def sampled_mm(a: Kind, x: Tensor, y: Tensor) -> Kind:
 class SampledMm(Rule):
     operator = _sampled_mm
     saves = ("crow", "col", "x", "y")
+
+    @classmethod
+    def compute(cls, *args: Any) -> Tensor:
+        return run_sampled_mm(*args[:-1], schedule_in(args[-1]))
 
     @staticmethod
     def gradients(args: Arguments, needs: Arguments, grad: Tensor) -> dict[str, Tensor]:
@@ -66,7 +73,9 @@ _prepared, call_sampled_mm = define_prepared(
     "_sampled_mm_prepared(Tensor crow, Tensor col, SymInt[2] size, bool csc, Tensor x, Tensor y, Tensor?[] plans) "
     "-> Tensor",
 )
-register_vmap(_sampled_mm, _prepared)(lambda call: (call.as_batch(crow=1, col=1, x=2, y=2), 0))
+register_vmap(_sampled_mm, _prepared, ops._sampled_mm_scheduled.default)(
+    lambda call: (call.as_batch(crow=1, col=1, x=2, y=2), 0)
+)
 register_autocast(_sampled_mm, _prepared)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric import nn as pyg
 
+from .. import _native
 from .._core.torch_private import has_hooks, is_exporting
 from ._graphs import normalized, with_loops
 from ._messages import (
@@ -41,6 +42,11 @@ def unknown_version() -> str | None:
 @torch.compiler.assume_constant_result  # So it runs while tracing, and breaks no graph.
 def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+@torch.compiler.assume_constant_result
+def _missing_kernels(gpu: int) -> str:
+    return _native.missing_kernels(torch.device("cuda", gpu))
 
 
 class Accelerated(pyg.MessagePassing):
@@ -117,6 +123,8 @@ class Accelerated(pyg.MessagePassing):
             return f"it is on {edge_index.device}"
         if torch.jit.is_tracing() or is_exporting():
             return "it is being exported or traced"
+        if edge_index.is_cuda and (reason := _missing_kernels(edge_index.device.index)):
+            return reason
         # In that flow PyG's general propagate takes a pair of tensors the other way round than its generated one.
         if self.flow != "source_to_target" and type(self).propagate is pyg.MessagePassing.propagate:
             return "it has flow='target_to_source', and PyG could not generate its propagate"

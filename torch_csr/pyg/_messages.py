@@ -64,20 +64,24 @@ class Aggregating(StandIn):
         if has_few_messages(edge_index, features.numel() // max(nodes, 1)):
             return self.scatter(edge_index, features, weights, targets, reduce)
 
-        self.sorted_edges = a, order = self.sorted_edges or pattern(edge_index, self.target_row, (targets, nodes))
-        if weights is None and reduce == "mean" and features.dtype != torch.float16:
+        shape, dtype = (targets, nodes), features.dtype
+        if weights is None:
             # A sum has its derivative in C++, which the host runs faster. Half cannot hold the shares of a hub.
-            key = "shares", self.target_row, targets, features.dtype
-            values, reduce = remembered(edge_index, key, lambda: _shares(a, features.dtype)), "sum"
-        elif weights is None:
-            values = a.values().to(features.dtype)
+            has_shares = reduce == "mean" and dtype != torch.float16
+            make = lambda: _unweighted(self.pattern(edge_index, shape)[0], has_shares, dtype)
+            a = remembered(edge_index, ("unweighted", self.target_row, shape, has_shares, dtype), make)
+            reduce = "sum" if has_shares else reduce
         else:
-            dtype = torch.promote_types(weights.dtype, features.dtype)
-            values, features = weights.reshape(-1).index_select(0, order).to(dtype), features.to(dtype)
-        if not torch.is_autocast_enabled(features.device.type):
-            return mm(a.with_values(values), features, reduce=reduce)
-        with torch.autocast(features.device.type, enabled=False):  # It does not lower PyG's sums either.
-            return mm(a.with_values(values), features, reduce=reduce)
+            (a, order), dtype = self.pattern(edge_index, shape), torch.promote_types(weights.dtype, dtype)
+            a, features = a.with_values(weights.reshape(-1).index_select(0, order).to(dtype)), features.to(dtype)
+        if not torch.is_autocast_enabled(device_type := features.device.type):
+            return mm(a, features, reduce=reduce)
+        with torch.autocast(device_type, enabled=False):  # It does not lower PyG's sums either.
+            return mm(a, features, reduce=reduce)
+
+    def pattern(self, edge_index: Tensor, shape: tuple[int, int]) -> tuple[CSRMatrix, Tensor]:
+        self.sorted_edges = self.sorted_edges or pattern(edge_index, self.target_row, shape)
+        return self.sorted_edges
 
     def scatter(self, edge_index: Tensor, x: Tensor, weights: Tensor | None, targets: int, reduce: str) -> Tensor:
         """PyG's way, but the layers share the count of each target's edges."""
@@ -101,10 +105,11 @@ class Aggregating(StandIn):
         return None
 
 
-def _shares(a: CSRMatrix, dtype: torch.dtype) -> Tensor:
-    """For each entry, one over the length of its row."""
+def _unweighted(a: CSRMatrix, has_shares: bool, dtype: torch.dtype) -> CSRMatrix:
+    """Each entry is 1, or as a share one over the length of its row."""
     rows = Lines(a.crow_indices(), a.col_indices(), (a.shape[0], a.shape[1]), False)
-    return rows.expand(rows.crow.diff().to(wide_dtype(dtype)).reciprocal_()).to(dtype)
+    values = rows.expand(rows.crow.diff().to(wide_dtype(dtype)).reciprocal_()) if has_shares else a.values()
+    return a.with_values(values.to(dtype))
 
 
 class Normalized(Aggregating):
@@ -119,7 +124,7 @@ class Attending(StandIn):
         a, _ = pattern(edge_index, self.target_row, (targets, nodes[2].shape[0]))
         dtype = torch.promote_types(nodes[0].dtype, options.get("weight", nodes[2]).dtype)
         if not torch.is_autocast_enabled(edge_index.device.type):
-            nodes = tuple(x.to(dtype) for x in nodes)
+            nodes = tuple(x if x.dtype == dtype else x.to(dtype) for x in nodes)
         elif edge_index.is_cuda:  # Its exp gives float32.
             dtype = torch.promote_types(dtype, torch.float32)
         p = self.layer.dropout if self.layer.training else 0.0
