@@ -37,6 +37,7 @@ class Contest:
     report: Report
     widths: Sequence[int]
     with_peers: bool = True
+    with_stock: bool = True
     with_strategies: bool = False
 
     @property
@@ -44,7 +45,7 @@ class Contest:
         return torch.device(self.report.device).type == "cuda"
 
     def stock(self, expression: Expression, column: str = "stock") -> Cells:
-        return {column: self.report.time(expression)} if self.with_peers else {}
+        return {column: self.report.time(expression)} if self.with_peers and self.with_stock else {}
 
     def ours(self, expression: Expression, expected: Tensor, tolerance: float = 0.0) -> Cells:
         """The time under `enable()`. A wrong result gets no time, and a fall-back gets a note."""

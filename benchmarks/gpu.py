@@ -28,16 +28,22 @@ Job = tuple[str, Callable[[], Tensor], dict[str, Section]]  # A matrix's name, i
 MAX_RESTARTS = 3
 
 
-def parse() -> argparse.Namespace:
-    options = harness.parser(__doc__)
-    sections = ", ".join([*conversions.SECTIONS, *products.SECTIONS, *products.REAL_SECTIONS])
-    options.add_argument("--section", nargs="+", default=["*"], metavar="GLOB", help=f"among {sections}")
-    options.add_argument(
-        "--matrix", nargs="+", default=["*"], metavar="GLOB", help="names in workloads.py, or of files"
-    )
-    options.add_argument("--width", nargs="+", type=int, default=workloads.WIDTHS, metavar="N")
+def add_real_matrices(options: argparse.ArgumentParser) -> None:
     folder = os.environ.get("TORCH_CSR_MATRICES")
     options.add_argument("--matrices", type=Path, default=folder, metavar="DIR", help="real matrices, as SciPy .npz")
+
+
+def parse() -> argparse.Namespace:
+    options = harness.parser(__doc__)
+    sections = ", ".join(
+        [*conversions.SECTIONS, *conversions.AWKWARD_SECTIONS, *products.SECTIONS, *products.REAL_SECTIONS]
+    )
+    options.add_argument("--section", nargs="+", default=["*"], metavar="GLOB", help=f"among {sections}")
+    options.add_argument(
+        "--matrix", nargs="+", default=["*"], metavar="GLOB", help="names of generated matrices, or of files"
+    )
+    options.add_argument("--width", nargs="+", type=int, default=workloads.WIDTHS, metavar="N")
+    add_real_matrices(options)
     options.add_argument("--strategies", action="store_true", help="also time each product kernel, forced in turn")
     options.add_argument("--peers-from", type=Path, metavar="JSON", help="for tuning: reuse a run's peers' times")
     options.add_argument("--resume", nargs=2, type=int, default=(0, 0), help=argparse.SUPPRESS)  # job, restarts
@@ -60,6 +66,7 @@ def list_jobs(args: argparse.Namespace) -> list[Job]:
 
     families = [
         (generated(workloads.DENSIFY), conversions.SECTIONS),
+        (generated(conversions.AWKWARD), conversions.AWKWARD_SECTIONS),
         (generated(workloads.MULTIPLY), products.SECTIONS),
         (real_matrices(args.matrices, args.device), products.REAL_SECTIONS),
     ]

@@ -4,6 +4,7 @@ cuSPARSE gets int32 indices, row-major operands, its preprocessing done beforeha
 algorithms for each case.
 """
 
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -22,19 +23,22 @@ def _best_cusparse(contest: Contest, a: Tensor, b: Tensor, expected: Tensor) -> 
     if not (contest.with_peers and contest.on_cuda):
         return {}
     a, report = recast(a, a.dtype, torch.int32), contest.report
-    times: dict[str, float] = {}
-    for algorithm in cusparse.algorithms(b.shape[1]):
-        out = torch.zeros_like(expected, dtype=a.dtype)
-        try:
-            with cusparse.product(a, b, out, algorithm) as call:
+    out = torch.empty_like(expected, dtype=a.dtype)
+    calls: dict[str, cusparse.Call] = {}
+    with ExitStack() as cleanup:
+        for algorithm in cusparse.algorithms(b.shape[1]):
+            try:
+                call = cleanup.enter_context(cusparse.product(a, b, out.zero_(), algorithm))
                 # Its bfloat16 sums are rounded many times over, so only float32 can be checked.
                 if a.dtype == torch.float32 and not agrees(out, expected, TOLERANCES[a.dtype]):
                     raise RuntimeError(f"cuSPARSE's {algorithm} gave a wrong result")
-                hopeless = times and seconds_per_call(call, report.device, 1) * 1e6 > 1.5 * min(times.values()) + 100
-                if not hopeless:
-                    times[algorithm] = measure(call, report.device, report.budget)
-        except RuntimeError as error:
-            report.failed(error)
+                calls[algorithm] = call
+            except RuntimeError as error:
+                report.failed(error)
+        # One algorithm can take a hundred times as long as another, so only those with a chance are timed in full.
+        once = {name: seconds_per_call(call, report.device, 1) * 1e6 for name, call in calls.items()}
+        hopeful = [name for name in calls if once[name] <= 1.5 * min(once.values()) + 100]
+        times = {name: measure(calls[name], report.device, report.budget) for name in hopeful}
     best = min(times, key=times.__getitem__, default=None)
     return {"cuSPARSE": times[best] if best else None, "algorithm": best}
 
@@ -85,7 +89,6 @@ _mm = partial(Section, peers=("stock", "cuSPARSE"))
 SECTIONS = {
     "mm": _mm("`a @ b`, float32", mm),
     "mm_bfloat16": _mm("`a @ b`, bfloat16", partial(mm, dtype=torch.bfloat16)),
-    "mm_int32": _mm("`a @ b`, int32 indices", partial(mm, index=torch.int32)),
     "backward": Section(f"`a @ b` and the gradient of `b`, N = {TRAINING_WIDTH}", backward),
     "linear": Section(f"`F.linear(x, a)`, {TRAINING_WIDTH} tokens", linear),
     "sampled_mm": Section(f"`sampled_addmm(a, x, y.T)`, N = {TRAINING_WIDTH}", sampled_mm),

@@ -11,6 +11,7 @@ Cell = float | str | None  # None: the call failed or was not made.
 RATIO_CAPS = {"cuSPARSE": 4}
 TITLES = {
     "gpu": "Conversions, addition and products on the GPU",
+    "survey": "Products against cuSPARSE, with int32 indices",
     "cpu": "Conversions, addition and products on the CPU",
     "cpu_int32": "Conversions, addition and products on the CPU, with int32 indices",
     "training": "Training steps and layers",
@@ -24,12 +25,16 @@ TITLES = {
     "dropin": "What PyTorch computes already, with and without enable()",
     "growth": "Growth of time and memory",
     "attention": "Attention on the GPU",
+    "optimize": "Products after `prepare(optimize=True)`",
 }
 LEGEND = {
     "ours": "torch_csr",
     "stock": "PyTorch without torch_csr",
     "cuSPARSE": "cuSPARSE, called directly with everything prepared",
     "algorithm": "The fastest cuSPARSE algorithm for the case",
+    "no plan": "torch_csr without `prepare(optimize=True)`",
+    "ordered cuSPARSE": "cuSPARSE on a copy of the matrix with its rows in our order, in which the result stays",
+    "plan / matrix": "The bytes of all plans over those of the matrix in bfloat16, for each of the two directions",
     "floor": "The time to move the same bytes at the speed of a plain fill or copy",
     "SciPy": "SciPy, on one thread and with its own int32 indices",
     "values.copy_": "Copying the values into a tensor that is already there",

@@ -17,9 +17,11 @@ from benchmarks import (
     gpu,
     harness,
     indexing,
+    optimize,
     products,
     publish,
     reductions,
+    survey,
     tables,
     workloads,
 )
@@ -33,11 +35,12 @@ def results(rows, **more):
 def test_every_section_runs_and_is_published(monkeypatch, tmp_path, device):
     tiny = {"tiny": lambda device: workloads.uniform(40, 50, 0.1, device)}
     monkeypatch.setattr(workloads, "DENSIFY", tiny)
+    monkeypatch.setattr(conversions, "AWKWARD", tiny)
     monkeypatch.setattr(workloads, "MULTIPLY", tiny)
     options = ["--matrix", "tiny", "--width", 1, 16, "--budget", 0, "--device", device]
     run_main(gpu, *options, "--out", tmp_path)
     measured = json.loads((tmp_path / "gpu.json").read_text())["tables"]
-    assert list(measured) == [*conversions.SECTIONS, *products.SECTIONS]
+    assert list(measured) == [*conversions.SECTIONS, *conversions.AWKWARD_SECTIONS, *products.SECTIONS]
     for key, table in measured.items():
         assert table["rows"] and all(row["ours"] for row in table["rows"].values()), key
     if device == "cuda":
@@ -50,6 +53,17 @@ def test_every_section_runs_and_is_published(monkeypatch, tmp_path, device):
     assert "to_dense" in (tmp_path / "docs/results/conversions.svg").read_text()
 
 
+def test_products_with_a_row_order_are_right_and_timed(monkeypatch, tmp_path, device):
+    tiny = {"tiny": lambda device: workloads.communities(300, 3000, 0.3, {30: 0.8}, device)}
+    monkeypatch.setattr(workloads, "CLUSTERED", tiny)
+    monkeypatch.setattr(workloads, "MULTIPLY", tiny)
+    run_main(optimize, "--matrices", tmp_path, "--budget", 0, "--device", device, "--out", tmp_path)
+    measured = json.loads((tmp_path / "optimize.json").read_text())["tables"]
+    assert measured.pop("planning")["rows"]["tiny"]["row order"] == "none"
+    assert [len(table["rows"]) for table in measured.values()] == [3, 2, 2, 3, 3]
+    assert all(row["ours"] for table in measured.values() for row in table["rows"].values())
+
+
 @pytest.mark.parametrize("module", [reductions, indexing], ids=["reductions", "indexing"])
 def test_operations_on_a_csr_matrix_are_right_and_timed(module, monkeypatch, tmp_path, device):
     monkeypatch.setattr(indexing, "SQUARED", ["cora-like"])
@@ -57,6 +71,21 @@ def test_operations_on_a_csr_matrix_are_right_and_timed(module, monkeypatch, tmp
     measured = json.loads(next(tmp_path.glob("*.json")).read_text())["tables"].values()
     cells = [cell for table in measured for cell in table["rows"]["cora-like"].values()]
     assert len(cells) >= 4 and all(cells)
+
+
+def test_the_survey_times_named_and_sampled_matrices(monkeypatch, tmp_path, device):
+    def tiny(device):
+        return workloads.uniform(40, 50, 0.1, device)
+
+    monkeypatch.delenv("TORCH_CSR_MATRICES", raising=False)
+    monkeypatch.setattr(workloads, "MULTIPLY", {"tiny": tiny})
+    monkeypatch.setattr(workloads, "CLUSTERED", {})
+    monkeypatch.setattr(workloads, "sample", lambda seed: (tiny, seed))
+    monkeypatch.setattr(survey, "LEAST_MICROSECONDS", 0)
+    run_main(survey, "--seeds", 3, 4, "--width", 8, "--budget", 0, "--device", device, "--out", tmp_path)
+    measured = json.loads((tmp_path / "survey.json").read_text())["tables"].values()
+    timed = [case for table in measured for case, row in table["rows"].items() if row["ours"]]
+    assert timed == ["tiny N=8"] * 2 + ["seed 3 N=3"] * 2
 
 
 def test_pytorchs_own_expressions_are_timed_both_ways(tmp_path, device):

@@ -1,0 +1,119 @@
+"""Products and attention after `prepare(optimize=True)`, with int32 indices.
+
+python -m benchmarks.optimize --matrices DIR
+python -m benchmarks.optimize --section clustered
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import torch_csr
+from benchmarks import cusparse, harness, workloads
+from benchmarks.contest import Cells, agrees, size_of
+from benchmarks.gpu import real_matrices
+from benchmarks.products import TOLERANCES
+from torch_csr import CSRMatrix
+from torch_csr._cli.timing import seconds_per_call
+from torch_csr._core.plans import reordered_in
+
+WIDTHS = (32, 128, 512)
+MAIN_WIDTH = 128
+
+
+def contest(report: harness.Report, plain: CSRMatrix, planned: CSRMatrix, call: Callable[[CSRMatrix], Tensor]) -> Cells:
+    if not agrees(call(planned), call(plain), TOLERANCES[plain.dtype]):
+        return {"note": "wrong result"}
+    return {"no plan": report.time(lambda: call(plain)), "ours": report.time(lambda: call(planned))}
+
+
+def best_cusparse(report: harness.Report, a: Tensor, b: Tensor) -> float:
+    """One call of each algorithm, after the first, is enough to find the best, which is then timed."""
+    out = b.new_empty(a.shape[0], b.shape[1])
+    times: list[float] = []
+    for algorithm in cusparse.algorithms(b.shape[1]):
+        with cusparse.product(a, b, out, algorithm) as call:
+            if not times or seconds_per_call(call, report.device, 1) * 1e6 < min(times) + 20:
+                times += filter(None, [report.time(call)])
+    return min(times)
+
+
+def plan(report: harness.Report, name: str, a: Tensor) -> tuple[CSRMatrix, CSRMatrix]:
+    """The matrix without and with plans. The second planning is timed, since the first loads kernels."""
+    plain = CSRMatrix(a)
+    CSRMatrix(a, check=False).prepare(optimize=True)
+    planned = CSRMatrix(a)
+    seconds = seconds_per_call(lambda: planned.prepare(optimize=True), report.device, 1)
+    b = plain.values().new_empty(a.shape[1], MAIN_WIDTH).normal_()
+    held = sum(x.nbytes for x in planned._pattern.plans() if x is not None)
+    report.table("planning", "Planning", peers=[]).add(
+        name,
+        {
+            "row order": "kept" if planned._pattern.has_row_order else "none",
+            "planning, ms": seconds * 1e3,
+            f"20 ms + 20 products at N = {MAIN_WIDTH}, ms": 20 + 20 * (report.time(lambda: plain @ b) or 0) / 1e3,
+            "plan / matrix": held / 2 / (size_of(a) - a.values().nbytes // 2),
+        },
+    )
+    return plain, planned
+
+
+def clustered(report: harness.Report, name: str, build: Callable[[], Tensor]) -> None:
+    both = plan(report, name, build())
+    for dtype in TOLERANCES:
+        plain, planned = (m.to(dtype) for m in both)
+        label, rows = str(dtype).removeprefix("torch."), next(iter(reordered_in(planned._pattern.plans())), None)
+        peers = {"cuSPARSE": plain.to_torch()} if plain.is_cuda else {}
+        if rows is not None:
+            peers["ordered cuSPARSE"] = plain[rows].to_torch()
+        table = report.table(label, f"`m @ b`, {label}", peers=["cuSPARSE", "no plan"])
+        for width in WIDTHS:
+            b = plain.values().new_empty(plain.shape[1], width).normal_()
+            cells: Cells = {peer: best_cusparse(report, a, b) for peer, a in peers.items()}
+            table.add(f"{name} N={width}", cells | contest(report, plain, planned, lambda m: m @ b))
+
+        x, y, z = plain.values().new_empty(3, plain.shape[0], MAIN_WIDTH).normal_()
+        heads = [each.unflatten(1, (dtype.itemsize * 2, -1)).transpose(0, 1) for each in (x, y, z)]
+        others: dict[str, Callable[[CSRMatrix], Tensor]] = {
+            "sampled_mm": lambda m: torch_csr.sampled_mm(m, x, y.T).values(),
+            "attention": lambda m: torch_csr.attention(m, *heads),
+        }
+        for key, call in others.items():
+            table = report.table(key, f"`{key}`, forward, at a width of {MAIN_WIDTH}", peers=["no plan"])
+            table.add(f"{name}, {label}", contest(report, plain, planned, call))
+
+
+def others(report: harness.Report, name: str, build: Callable[[], Tensor]) -> None:
+    plain, planned = plan(report, name, workloads.recast(build(), torch.float32, torch.int32))
+    table = report.table("others", "`m @ b` on the other matrices, float32", peers=["no plan"])
+    for width in (16, 47, MAIN_WIDTH):
+        b = plain.values().new_empty(plain.shape[1], width).normal_()
+        table.add(f"{name} N={width}", contest(report, plain, planned, lambda m: m @ b))
+
+
+def main() -> None:
+    options = harness.parser(__doc__)
+    options.add_argument("--section", nargs="+", choices=["clustered", "others"], default=["clustered", "others"])
+    folder = os.environ.get("TORCH_CSR_MATRICES")
+    options.add_argument("--matrices", type=Path, default=folder, metavar="DIR", help="real matrices, as SciPy .npz")
+    args = options.parse_args()
+    report = harness.Report("optimize", args)
+
+    def generated(recipes: dict[str, workloads.Recipe]) -> dict[str, Callable[[], Tensor]]:
+        build = partial(workloads.build, device=args.device, dtype=torch.float32, index_dtype=torch.int32)
+        return {name: partial(build, recipe) for name, recipe in recipes.items()}
+
+    sections = {
+        clustered: generated(workloads.CLUSTERED),
+        others: generated(workloads.MULTIPLY) | real_matrices(args.matrices, args.device),
+    }
+    chosen = {section: matrices for section, matrices in sections.items() if section.__name__ in args.section}
+    report.run(partial(section, report, *matrix) for section in chosen for matrix in chosen[section].items())
+
+
+if __name__ == "__main__":
+    main()
