@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 import torch_csr
-from benchmarks import cusparse, harness, workloads
+from benchmarks import harness, workloads
 from benchmarks.contest import Cells, agrees, size_of
 from benchmarks.gpu import real_matrices
-from benchmarks.products import TOLERANCES
+from benchmarks.products import TOLERANCES, best_cusparse
 from torch_csr import CSRMatrix
 from torch_csr._cli.timing import seconds_per_call
 from torch_csr._core.plans import reordered_in
@@ -29,17 +29,6 @@ def contest(report: harness.Report, plain: CSRMatrix, planned: CSRMatrix, call: 
     if not agrees(call(planned), call(plain), TOLERANCES[plain.dtype]):
         return {"note": "wrong result"}
     return {"no plan": report.time(lambda: call(plain)), "ours": report.time(lambda: call(planned))}
-
-
-def best_cusparse(report: harness.Report, a: Tensor, b: Tensor) -> float:
-    """One call of each algorithm, after the first, is enough to find the best, which is then timed."""
-    out = b.new_empty(a.shape[0], b.shape[1])
-    times: list[float] = []
-    for algorithm in cusparse.algorithms(b.shape[1]):
-        with cusparse.product(a, b, out, algorithm) as call:
-            if not times or seconds_per_call(call, report.device, 1) * 1e6 < min(times) + 20:
-                times += filter(None, [report.time(call)])
-    return min(times)
 
 
 def plan(report: harness.Report, name: str, a: Tensor) -> tuple[CSRMatrix, CSRMatrix]:
@@ -67,13 +56,15 @@ def clustered(report: harness.Report, name: str, build: Callable[[], Tensor]) ->
     for dtype in TOLERANCES:
         plain, planned = (m.to(dtype) for m in both)
         label, rows = str(dtype).removeprefix("torch."), next(iter(reordered_in(planned._pattern.plans())), None)
-        peers = {"cuSPARSE": plain.to_torch()} if plain.is_cuda else {}
+        peers = {"cuSPARSE": plain} if plain.is_cuda else {}
         if rows is not None:
-            peers["ordered cuSPARSE"] = plain[rows].to_torch()
+            peers["ordered cuSPARSE"] = plain[rows]
         table = report.table(label, f"`m @ b`, {label}", peers=["cuSPARSE", "no plan"])
         for width in WIDTHS:
             b = plain.values().new_empty(plain.shape[1], width).normal_()
-            cells: Cells = {peer: best_cusparse(report, a, b) for peer, a in peers.items()}
+            cells: Cells = {
+                peer: best_cusparse(report, m.to_torch(), b, m @ b)["cuSPARSE"] for peer, m in peers.items()
+            }
             table.add(f"{name} N={width}", cells | contest(report, plain, planned, lambda m: m @ b))
 
         x, y, z = plain.values().new_empty(3, plain.shape[0], MAIN_WIDTH).normal_()

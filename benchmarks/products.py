@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks import cusparse
 from benchmarks.contest import Cells, Contest, Expression, Rows, Section, agrees, size_of
+from benchmarks.harness import Report
 from benchmarks.workloads import recast
 from torch_csr._cli.timing import measure, seconds_per_call
 
@@ -19,10 +20,8 @@ TRAINING_WIDTH = 128
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 
 
-def _best_cusparse(contest: Contest, a: Tensor, b: Tensor, expected: Tensor) -> Cells:
-    if not (contest.with_peers and contest.on_cuda):
-        return {}
-    a, report = recast(a, a.dtype, torch.int32), contest.report
+def best_cusparse(report: Report, a: Tensor, b: Tensor, expected: Tensor) -> Cells:
+    a = recast(a, a.dtype, torch.int32)
     out = torch.empty_like(expected, dtype=a.dtype)
     calls: dict[str, cusparse.Call] = {}
     with ExitStack() as cleanup:
@@ -49,7 +48,9 @@ def mm(contest: Contest, a: Tensor, dtype: torch.dtype = torch.float32, index: t
     for width in contest.widths:
         b = torch.randn(a.shape[1], width, dtype=dtype, device=a.device)
         expression, expected, case = lambda: a @ b, widened @ b.float(), f" N={width}"
-        peers = contest.stock(expression) | _best_cusparse(contest, a, b, expected)
+        peers = contest.stock(expression)
+        if contest.with_peers and contest.on_cuda:
+            peers |= best_cusparse(contest.report, a, b, expected)
         ours = contest.ours(expression, expected, TOLERANCES[dtype])
         if ours["ours"]:
             ours |= contest.workspace(expression, expected.numel() * dtype.itemsize, size_of(a, b))
