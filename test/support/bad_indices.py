@@ -4,6 +4,7 @@
 device-side assertion ends the CUDA context, and prints what each said as JSON.
 """
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -110,6 +111,7 @@ def columns_for(call):
 
 def _report(case):
     call, fault = case.split(":")
+    torch.manual_seed(0)
     with tempfile.TemporaryFile("w+") as log:
         # The driver prints an assertion's text straight to the file descriptors.
         os.dup2(log.fileno(), 1)
@@ -122,8 +124,10 @@ def _report(case):
             error = "no error"
         except (RuntimeError, IndexError) as raised:
             error = str(raised)
-        log.seek(0)
-        return {"error": error[:300], "printed": log.read(2000)}
+            # A later launch may have met the assertion first, and its text is only promised after a sync.
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.synchronize()
+        return {"error": error[:300], "printed": os.pread(log.fileno(), 2000, 0).decode(errors="replace")}
 
 
 def main():
