@@ -21,7 +21,7 @@ from tools.patches.series import PARTS, SERIES, Patch, read_touched, write_touch
 
 def figures(patch: Patch, results: dict[str, Any]) -> Iterator[str]:
     for key in patch.figures:
-        table = results.get("tables", {}).get(key)
+        table = results.get("tables", {}).get(key) if isinstance(results, dict) else None
         if not (found := table and tables.summary(table, "stock")):
             raise Misfit(f"the benchmark results lack the table {key}, which benchmarks.upstream measures")
         mean, worst, case = found

@@ -143,6 +143,11 @@ def test_the_figures_of_torch_csr_are_not_quoted_for_the_patches(checkout):
     assert_refused(checkout, "lack the table", "--results", series.PARTS.parents[1] / "docs/results/gpu.json")
 
 
+def test_other_json_is_refused(checkout, tmp_path):
+    (tmp_path / "list.json").write_text("[]")
+    assert_refused(checkout, "lack the table", "--results", tmp_path / "list.json")
+
+
 def test_the_docs_hold_the_stored_results():
     page = (series.PARTS.parents[1] / "docs/upstreaming.md").read_text()
     assert tables.render_speedups(RESULTS["tables"].values()) in page

@@ -80,3 +80,15 @@ class TestSparseCSR(TestCase):
         self.assertEqual(x.add_(sparse)[1, -1], 7)
         x[1, -1] = 1
         self.assertEqual([bound.item() for bound in x.aminmax()], [1, 1])
+
+    def test_add_dense_in_cuda_graph(self, device):
+        if self.device_type != "cuda":
+            self.skipTest("needs CUDA")
+        x = torch.rand(40, 50, device=device).add_(1).triu_()
+        sparse = x.to_sparse_csr()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            actual = x + sparse
+        sparse.values().mul_(2)
+        graph.replay()
+        self.assertEqual(actual, 3 * x)

@@ -26,6 +26,14 @@ class TestSparseCSR(TestCase):
             self.assertEqual(c.fill_(torch.nan).addmm_(coo, b, beta=0), a @ b)
             self.assertEqual(torch.hspmm(coo, b).to_dense(), a @ b)
 
+    @dtypes(torch.float16, torch.bfloat16)
+    def test_coo_mm_half(self, device, dtype):
+        if self.device_type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+            self.skipTest("needs cuSPARSE on sm_80 or later")
+        # Small integers, whose sums are exact in either type.
+        a, b = (torch.randint(-1, 2, shape, device=device).to(dtype) for shape in [(50, 70), (70, 32)])
+        self.assertEqual(a.to_sparse() @ b, a @ b, atol=0, rtol=0)
+
     def test_coo_addmm_single_row(self, device):
         if self.device_type != "cuda":
             self.skipTest("needs cuSPARSE")

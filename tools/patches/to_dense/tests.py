@@ -20,15 +20,3 @@ class TestSparseCSR(TestCase):
     def test_to_dense_keeps_subnormals(self, device):
         x = torch.tensor([[1e-42, 0], [0, -1e-39]])
         self.assertEqual(x.to_sparse_csr().to(device).to_dense().cpu(), x, atol=0, rtol=0)
-
-    def test_to_dense_in_cuda_graph(self, device):
-        if self.device_type != "cuda":
-            self.skipTest("needs CUDA")
-        x = torch.rand(40, 50, device=device).add_(1).triu_()
-        sparse = x.to_sparse_csr()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            actual = sparse.to_dense()
-        sparse.values().mul_(2)
-        graph.replay()
-        self.assertEqual(actual, 2 * x)
