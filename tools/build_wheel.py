@@ -24,7 +24,9 @@ def torch_of(python: str) -> tuple[str, bool]:
 
 def build_unpacked(python: str, has_cuda: bool, folder: Path) -> Path:
     """The builds share the project's build folder, so the kernels are compiled once."""
-    settings = {"TORCH_CUDA_ARCH_LIST": ARCHITECTURES, **os.environ, "TORCH_CSR_CUDA": str(int(has_cuda))}
+    settings = {"TORCH_CUDA_ARCH_LIST": ARCHITECTURES, "TORCH_CSR_CUDA": "1", **os.environ}
+    if not has_cuda:
+        settings["TORCH_CSR_CUDA"] = "0"
     command = [python, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, ROOT]
     subprocess.run(command, env=settings, check=True)
     with ZipFile(next(folder.glob("*.whl"))) as wheel:

@@ -8,7 +8,10 @@ from . import _installation
 
 
 def _refusal(problem: str) -> ImportError:
-    message = f"{problem} To build it for this torch, run:\n    {_installation.rebuild_command()}"
+    # Without nvcc the build must stop, or it would replace the kernels by a library for the CPU alone.
+    needs_cuda = torch.version.cuda and any(record["cuda"] for record in _installation.build_records().values())
+    settings = ["TORCH_CSR_CUDA=1"] if needs_cuda else []
+    message = f"{problem} To build it for this torch, run:\n    {_installation.rebuild_command(*settings)}"
     # `python -m` imports the package before __main__ runs, and a broken installation needs --info most.
     if sys.orig_argv[-3:] == ["-m", "torch_csr", "--info"]:
         print(_installation.describe(), flush=True)

@@ -99,6 +99,14 @@ def test_the_command_keeps_a_checkout_editable(tmp_path, monkeypatch):
     assert _installation.rebuild_command().endswith(f"--editable {tmp_path}")
 
 
+@pytest.mark.parametrize("torch_cuda", ["13.0", None])
+@pytest.mark.parametrize("built_cuda", ["13.0", None])
+def test_the_command_does_not_drop_the_kernels(monkeypatch, torch_cuda, built_cuda):
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    monkeypatch.setattr(_installation, "build_records", lambda: {"a": {"cuda": None}, "b": {"cuda": built_cuda}})
+    assert ("TORCH_CSR_CUDA=1 " in str(_native._refusal(""))) == bool(torch_cuda and built_cuda)
+
+
 def test_the_import_leaves_setuptools_alone(site):
     program = "import sys; sys.modules['wheel'] = None; import torch_csr; assert 'setuptools' not in sys.modules"
     process = python(site, "-c", program)
