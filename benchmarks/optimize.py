@@ -19,10 +19,14 @@ from benchmarks.gpu import real_matrices
 from benchmarks.products import TOLERANCES, best_cusparse
 from torch_csr import CSRMatrix
 from torch_csr._cli.timing import seconds_per_call
-from torch_csr._core.plans import reordered_in
+from torch_csr._core.plans import reordered_in, schedule_in, transpose_in
 
 WIDTHS = (32, 128, 512)
 MAIN_WIDTH = 128
+# Where an order is found but has least to gain.
+SHORT_ROWS: dict[str, workloads.Recipe] = {
+    "short rows": lambda device: workloads.communities(300_000, 1_300_000, 0.3, {40: 0.7, 4000: 0.2}, device)
+}
 
 
 def contest(report: harness.Report, plain: CSRMatrix, planned: CSRMatrix, call: Callable[[CSRMatrix], Tensor]) -> Cells:
@@ -38,17 +42,25 @@ def plan(report: harness.Report, name: str, a: Tensor) -> tuple[CSRMatrix, CSRMa
     planned = CSRMatrix(a)
     seconds = seconds_per_call(lambda: planned.prepare(optimize=True), report.device, 1)
     b = plain.values().new_empty(a.shape[1], MAIN_WIDTH).normal_()
-    held = sum(x.nbytes for x in planned._pattern.plans() if x is not None)
+    slots = planned._pattern.plans()
+    forward = schedule_in(slots), *reordered_in(slots)
+    backward = schedule_in(slots, transposed=True), *transpose_in(slots)
+    held = max(sum(x.nbytes for x in direction if x is not None) for direction in (forward, backward))
     report.table("planning", "Planning", peers=[]).add(
         name,
         {
             "row order": "kept" if planned._pattern.has_row_order else "none",
             "planning, ms": seconds * 1e3,
             f"20 ms + 20 products at N = {MAIN_WIDTH}, ms": 20 + 20 * (report.time(lambda: plain @ b) or 0) / 1e3,
-            "plan / matrix": held / 2 / (size_of(a) - a.values().nbytes // 2),
+            "plan / matrix": held / (size_of(a) - a.values().nbytes // 2),
         },
     )
     return plain, planned
+
+
+def with_gradients(m: CSRMatrix, b: Tensor, grad: Tensor) -> Tensor:
+    leaves = [x.detach().requires_grad_() for x in (m.values(), b)]
+    return torch.autograd.grad(m.with_values(leaves[0]) @ leaves[1], leaves, grad)[1]
 
 
 def clustered(report: harness.Report, name: str, build: Callable[[], Tensor]) -> None:
@@ -76,14 +88,19 @@ def clustered(report: harness.Report, name: str, build: Callable[[], Tensor]) ->
         for key, call in others.items():
             table = report.table(key, f"`{key}`, forward, at a width of {MAIN_WIDTH}", peers=["no plan"])
             table.add(f"{name}, {label}", contest(report, plain, planned, call))
+        table = report.table("gradients", f"`m @ b` and both gradients, at a width of {MAIN_WIDTH}", peers=["no plan"])
+        table.add(f"{name}, {label}", contest(report, plain, planned, partial(with_gradients, b=x, grad=y)))
 
 
 def others(report: harness.Report, name: str, build: Callable[[], Tensor]) -> None:
-    plain, planned = plan(report, name, workloads.recast(build(), torch.float32, torch.int32))
-    table = report.table("others", "`m @ b` on the other matrices, float32", peers=["no plan"])
-    for width in (16, 47, MAIN_WIDTH):
-        b = plain.values().new_empty(plain.shape[1], width).normal_()
-        table.add(f"{name} N={width}", contest(report, plain, planned, lambda m: m @ b))
+    both = plan(report, name, workloads.recast(build(), torch.float32, torch.int32))
+    table = report.table("others", "`m @ b` on the other matrices", peers=["no plan"])
+    for dtype in TOLERANCES:
+        plain, planned = (m.to(dtype) for m in both)
+        for width in (16, 47, MAIN_WIDTH):
+            b = plain.values().new_empty(plain.shape[1], width).normal_()
+            case = f"{name} N={width}, {str(dtype).removeprefix('torch.')}"
+            table.add(case, contest(report, plain, planned, lambda m: m @ b))
 
 
 def main() -> None:
@@ -100,7 +117,7 @@ def main() -> None:
 
     sections = {
         clustered: generated(workloads.CLUSTERED),
-        others: generated(workloads.MULTIPLY) | real_matrices(args.matrices, args.device),
+        others: generated(workloads.MULTIPLY | SHORT_ROWS) | real_matrices(args.matrices, args.device),
     }
     chosen = {section: matrices for section, matrices in sections.items() if section.__name__ in args.section}
     report.run(partial(section, report, *matrix) for section in chosen for matrix in chosen[section].items())

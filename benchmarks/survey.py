@@ -1,7 +1,7 @@
 """`a @ b` under `enable()` against cuSPARSE's best algorithm, on many shapes, with int32 indices on both sides.
 
-Cases that cuSPARSE finishes in under 40 µs are left out, since they time the host. The kernels were tuned on seeds
-below 1000.
+Cases that cuSPARSE finishes in under 40 µs are left out, since they time the host; one table times that alone.
+The kernels were tuned on seeds below 1000.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks import gpu, harness, products, workloads
 from benchmarks.contest import Contest
+from torch_csr import CSRMatrix
 
 WIDTHS = (1, 16, 32, 47, 128, 512)
 LEAST_MICROSECONDS = 40
@@ -29,6 +30,15 @@ def compare(report: harness.Report, family: str, name: str, a: Tensor, widths: S
                 table.add(name + suffix, cells)
 
 
+def small_products(report: harness.Report, a: Tensor) -> None:
+    table = report.table("small", "A small product, under `enable()` and on a `CSRMatrix`", peers=[])
+    m = CSRMatrix(a)
+    for width in (16, 128):
+        b = a.values().new_empty(a.shape[1], width).normal_()
+        cells = Contest(report, [width]).ours(lambda: a @ b, m @ b, products.TOLERANCES[a.dtype])
+        table.add(f"cora-like N={width}", cells | {"CSRMatrix": report.time(lambda: m @ b)})
+
+
 def main() -> None:
     options = harness.parser(__doc__)
     options.add_argument("--seeds", nargs=2, type=int, default=(1000, 1100), metavar=("FIRST", "END"))
@@ -37,6 +47,7 @@ def main() -> None:
     args = options.parse_args()
     report = harness.Report("survey", args)
     build = partial(workloads.build, device=args.device, dtype=torch.float32, index_dtype=torch.int32)
+    small_products(report, build(workloads.MULTIPLY["cora-like"]))
     for name, recipe in (workloads.MULTIPLY | workloads.CLUSTERED).items():
         compare(report, "named", name, build(recipe), args.width)
     for name, load in gpu.real_matrices(args.matrices, args.device).items():

@@ -57,10 +57,11 @@ def test_products_with_a_row_order_are_right_and_timed(monkeypatch, tmp_path, de
     tiny = {"tiny": lambda device: workloads.communities(300, 3000, 0.3, {30: 0.8}, device)}
     monkeypatch.setattr(workloads, "CLUSTERED", tiny)
     monkeypatch.setattr(workloads, "MULTIPLY", tiny)
+    monkeypatch.setattr(optimize, "SHORT_ROWS", {})
     run_main(optimize, "--matrices", tmp_path, "--budget", 0, "--device", device, "--out", tmp_path)
     measured = json.loads((tmp_path / "optimize.json").read_text())["tables"]
     assert measured.pop("planning")["rows"]["tiny"]["row order"] == "none"
-    assert [len(table["rows"]) for table in measured.values()] == [3, 2, 2, 3, 3]
+    assert [len(table["rows"]) for table in measured.values()] == [3, 2, 2, 2, 3, 6]
     assert all(row["ours"] for table in measured.values() for row in table["rows"].values())
 
 
@@ -78,14 +79,14 @@ def test_the_survey_times_named_and_sampled_matrices(monkeypatch, tmp_path, devi
         return workloads.uniform(40, 50, 0.1, device)
 
     monkeypatch.delenv("TORCH_CSR_MATRICES", raising=False)
-    monkeypatch.setattr(workloads, "MULTIPLY", {"tiny": tiny})
+    monkeypatch.setattr(workloads, "MULTIPLY", {"cora-like": tiny})
     monkeypatch.setattr(workloads, "CLUSTERED", {})
     monkeypatch.setattr(workloads, "sample", lambda seed: (tiny, seed))
     monkeypatch.setattr(survey, "LEAST_MICROSECONDS", 0)
     run_main(survey, "--seeds", 3, 4, "--width", 8, "--budget", 0, "--device", device, "--out", tmp_path)
     measured = json.loads((tmp_path / "survey.json").read_text())["tables"].values()
     timed = [case for table in measured for case, row in table["rows"].items() if row["ours"]]
-    assert timed == ["tiny N=8"] * 2 + ["seed 3 N=3"] * 2
+    assert timed == ["cora-like N=16", "cora-like N=128"] + ["cora-like N=8"] * 2 + ["seed 3 N=3"] * 2
 
 
 def test_pytorchs_own_expressions_are_timed_both_ways(tmp_path, device):
