@@ -28,6 +28,7 @@ def _small_matrices_get_plans(monkeypatch):
     monkeypatch.setattr(row_order, "LEAST_ENTRIES", 1)
     monkeypatch.setattr(row_order, "RUN_ENTRIES", 1)
     monkeypatch.setattr(row_order, "LEAST_LINES", 1)
+    monkeypatch.setattr(row_order, "LEAST_CPU_ROW", 1)
 
 
 @functools.cache
@@ -86,6 +87,13 @@ def test_an_order_that_would_not_help_is_not_kept(device):
         grouped[:, :0],
     ):
         assert schedule_in(m.prepare(optimize=True)._pattern.plans()) is None
+
+
+def test_short_rows_get_no_order_on_the_cpu(monkeypatch):
+    m = matrix("cpu")
+    monkeypatch.setattr(row_order, "LEAST_CPU_ROW", m.nnz // COLS)
+    plans = m.prepare(optimize=True)._pattern.plans()
+    assert schedule_in(plans) is None and schedule_in(plans, transposed=True) is not None
 
 
 def test_plans_are_shared_but_not_stored(device):
@@ -172,6 +180,19 @@ def test_every_product_of_a_training_step_follows_the_order(device):
         found = with_gradients(step, m, given)
     assert len(calls.names) == 9 and all(name.endswith("_scheduled") for name in calls.names)
     assert_close(found, with_gradients(step, without_plans(m), given), rtol=0, atol=0)
+
+
+def test_a_backward_pass_under_autocast_rounds_as_without_the_order(device):
+    m = matrix(device).prepare(optimize=True)
+    given = leaves(m)
+
+    def gradients(a):
+        results = step(a, *given)
+        with torch.autocast(device, torch.bfloat16):
+            # 257 is 256 in bfloat16.
+            return torch.autograd.grad(results, given, [257 * x.detach().sign() for x in results])
+
+    assert_close(gradients(m), gradients(without_plans(m)), rtol=0, atol=0)
 
 
 def test_the_kernels_visit_the_rows_that_the_schedule_names(device):

@@ -12,6 +12,8 @@ from .registration import ops
 FEATURES, ROUND_TRIPS, LEAF_ROWS, SAMPLE_ROWS = 32, 3, 32, 256
 # Fewer entries do not repay a further launch, fewer rows do not fill a GPU, and fewer columns stay cached in any order.
 LEAST_ENTRIES, LEAST_LINES = 2**20, 2**16
+# The CPU collects the entries and scatters the results, which rows shorter than this, on average, do not repay.
+LEAST_CPU_ROW = 24
 # An order is judged on runs of rows with about this many entries.
 RUN_ENTRIES = 2**16
 # As in aten_csr/kernels/scheduled.h.
@@ -73,6 +75,8 @@ def is_large(nnz: int, size: tuple[int, int]) -> bool:
 def helps(crow: Tensor, col: Tensor, order: Tensor) -> bool:
     """Whether `order` brings rows with common columns together."""
     count = len(order)
+    if col.is_cpu and len(col) < LEAST_CPU_ROW * count:
+        return False
     run = min(max(RUN_ENTRIES * count // len(col), 128), count)
     runs = min(count // run, 16)
 

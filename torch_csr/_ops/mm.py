@@ -158,7 +158,7 @@ _mm_prepared, call_mm = define_prepared(
 )
 register_fake(_mm, out=_addmm_out)(fake_product)
 register_vmap(_mm, _mm_prepared, ops._mm_scheduled.default)(lambda call: (map_product(call), 0))
-register_autocast(_mm, _mm_prepared)
+register_autocast(_mm, _mm_prepared, ops._mm_scheduled.default)
 
 
 class Addmm(Rule):
@@ -194,7 +194,7 @@ _addmm_prepared, call_addmm = define_prepared(
     "bool dense_first, Scalar beta, Scalar alpha, str backend, Tensor?[] plans) -> Tensor",
 )
 register_fake(_addmm)(lambda args: args.b.new_empty(args.c.expand_as(fake_product(args)).shape))
-register_autocast(_addmm, _addmm_prepared)
+register_autocast(_addmm, _addmm_prepared, ops._addmm_scheduled.default)
 
 
 @register_vmap(_addmm, _addmm_prepared, ops._addmm_scheduled.default)

@@ -76,7 +76,7 @@ _prepared, call_sampled_mm = define_prepared(
 register_vmap(_sampled_mm, _prepared, ops._sampled_mm_scheduled.default)(
     lambda call: (call.as_batch(crow=1, col=1, x=2, y=2), 0)
 )
-register_autocast(_sampled_mm, _prepared)
+register_autocast(_sampled_mm, _prepared, ops._sampled_mm_scheduled.default)
 
 
 @register_fake(_sampled_mm)
