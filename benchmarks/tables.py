@@ -34,7 +34,7 @@ LEGEND = {
     "algorithm": "The fastest cuSPARSE algorithm for the case",
     "no plan": "torch_csr without `prepare(optimize=True)`",
     "ordered cuSPARSE": "cuSPARSE on a copy of the matrix with its rows in our order, in which the result stays",
-    "plan / matrix": "The bytes of the plans of the larger direction, forward or backward, over the matrix's in bfloat16",
+    "plan / matrix": "The bytes of the larger plans, forward or backward, over the matrix's in bfloat16",
     "floor": "The time to move the same bytes at the speed of a plain fill or copy",
     "SciPy": "SciPy, on one thread and with its own int32 indices",
     "values.copy_": "Copying the values into a tensor that is already there",
