@@ -22,8 +22,8 @@ struct Attention {
   double factor;       // The scale of a dot product, or the negative slope.
   double dropout_p;
   at::Tensor seed;  // One int64, or undefined without dropout.
-  at::Tensor
-      row_nodes;  // For the forward pass, if defined: the node that each row of `a` stands for, as int32.
+  // For the forward pass, if defined: the node that each row of `a` stands for, as int32.
+  at::Tensor row_nodes;
 };
 
 // Results are fresh, with their heads innermost but for the depth: transposes of contiguous tensors.

@@ -284,7 +284,7 @@ void divide_by_row_lengths(const Sparse& a, const Block& block, Acc* sums) {
 
 template <typename T>
 void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
-              const int32_t* order = nullptr) {
+              const int32_t* order) {
   using Acc = Accumulator<T>;
   const Scaling<T> scaling{to_accumulator<T>(options.alpha), to_accumulator<T>(options.beta)};
   const Dense* c = options.c ? &*options.c : nullptr;
@@ -306,6 +306,20 @@ void multiply(const Sparse& a, const Dense& b, const MmOptions& options, const D
   Product(a, b, options, out, arithmetic).run(order);
 }
 
+// `order` lists the rows, or is null.
+void check_and_multiply(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& out,
+                        Output output, const int32_t* order) {
+  if (out.numel() == 0) return check_indices(a);
+  if (!options.transposed) output == Output::Visible ? check_indices(a) : check_crow(a);
+  prefer_huge_pages(out);
+  const Sparse left = options.transposed ? transpose_with_values(a) : a;
+  const Dense right = b.cols == 1 && a.nnz >= b.rows ? with_contiguous_rows(b.transposed()).transposed()
+                                                     : with_contiguous_rows(b);
+  dispatch_number("mm", out.data.scalar_type(), [&](auto tag) {
+    multiply<typename decltype(tag)::type>(left, right, options, out, order);
+  });
+}
+
 // Whether copying a result costs less than reading the columns from memory once more to check them first.
 bool is_cheaper_via_copy(const Sparse& a, const Dense& out) {
   const int64_t column_bytes = a.patterns() * a.nnz * a.col.element_size();
@@ -321,14 +335,7 @@ void mm(const Sparse& a, const Dense& b, const MmOptions& options, const Dense& 
     out.as_tensor().copy_(result);
     return;
   }
-  if (out.numel() == 0) return check_indices(a);
-  if (!options.transposed) output == Output::Visible ? check_indices(a) : check_crow(a);
-  prefer_huge_pages(out);
-  const Sparse left = options.transposed ? transpose_with_values(a) : a;
-  const Dense right = b.cols == 1 && a.nnz >= b.rows ? with_contiguous_rows(b.transposed()).transposed()
-                                                     : with_contiguous_rows(b);
-  dispatch_number("mm", out.data.scalar_type(),
-                  [&](auto tag) { multiply<typename decltype(tag)::type>(left, right, options, out); });
+  check_and_multiply(a, b, options, out, output, nullptr);
 }
 
 void scheduled_mm(const Sparse& a, const at::Tensor& schedule, const Dense& b, const MmOptions& options,
@@ -340,11 +347,7 @@ void scheduled_mm(const Sparse& a, const at::Tensor& schedule, const Dense& b, c
   const int32_t* order = elements_of<int32_t>(schedule);
   TORCH_CHECK(std::all_of(order, order + a.rows, [&](int32_t row) { return 0 <= row && row < a.rows; }),
               "mm: the schedule does not belong to this pattern");
-  output == Output::Visible ? check_indices(a) : check_crow(a);
-  prefer_huge_pages(out);
-  const Dense right = with_contiguous_rows(b);
-  dispatch_number("mm", out.data.scalar_type(),
-                  [&](auto tag) { multiply<typename decltype(tag)::type>(a, right, options, out, order); });
+  check_and_multiply(a, b, options, out, output, order);
 }
 
 }  // namespace aten_csr::cpu

@@ -6,6 +6,7 @@
 #include "aten_csr/backend/transpose.h"
 #include "aten_csr/cuda/cusparse_mm.h"
 #include "aten_csr/cuda/launch.h"
+#include "aten_csr/cuda/product.h"
 #include "aten_csr/kernels/copy.h"
 
 namespace aten_csr::cuda {
@@ -121,18 +122,7 @@ void multiply_untransposed(const Sparse& a, const Dense& b, const MmOptions& opt
   if (a.cols == 0 && a.nnz > 0) return check_indices(a);
   const Launch launch(out.data);
   if (options.backend == MmBackend::Cusparse && cusparse_mm(a, b, options, out, launch)) return;
-  const kernels::Strided target = mutable_strided_of(out);
-  const kernels::Product product{dtype_of(out.data),
-                                 csr_of(a),
-                                 strided_of(b),
-                                 options.c ? strided_of(*options.c) : kernels::Strided{},
-                                 target,
-                                 out.cols,
-                                 number_of(options.alpha),
-                                 number_of(options.beta),
-                                 reduction_of(options.reduce),
-                                 mutable_index_array(options.winners),
-                                 out.cols};
+  const kernels::Product product = product_of(a, b, options, out);
   const int64_t width = columns_to_repack(product);
   width > 0 ? multiply_repacked(product, width, launch) : multiply_padded(product, launch);
   launch.check();

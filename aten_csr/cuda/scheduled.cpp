@@ -3,6 +3,7 @@
 #include "aten_csr/backend/sampled_mm.h"
 #include "aten_csr/backend/scheduled.h"
 #include "aten_csr/cuda/launch.h"
+#include "aten_csr/cuda/product.h"
 #include "aten_csr/kernels/copy.h"
 
 namespace aten_csr::cuda {
@@ -51,16 +52,8 @@ void scheduled_mm(const Sparse& a, const at::Tensor& schedule, const Dense& b, c
     return mm(a, b, options, out, output);
   }
   const Launch launch(out.data);
-  const kernels::Strided target = mutable_strided_of(out);
   const Dense packed = with_packed_rows(b, launch);
-  const kernels::Product product{dtype_of(out.data),
-                                 csr_of(a),
-                                 strided_of(packed),
-                                 options.c ? strided_of(*options.c) : kernels::Strided{},
-                                 target,
-                                 out.cols,
-                                 number_of(options.alpha),
-                                 number_of(options.beta)};
+  const kernels::Product product = product_of(a, packed, options, out);
   const kernels::Schedule work = schedule_of(schedule, a);
   const c10::DataPtr sums = launch.workspace(work.piece_count * packed.cols * sizeof(float));
   kernels::scheduled_mm(product, work, static_cast<float*>(sums.get()), launch.queue());
