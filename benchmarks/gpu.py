@@ -56,18 +56,18 @@ def real_matrices(folder: Path | None, device: str) -> dict[str, Callable[[], Te
     return {path.stem: partial(load, path) for path in paths if "format" in np.load(path)}
 
 
-def list_jobs(args: argparse.Namespace) -> list[Job]:
-    def generated(recipes: dict[str, workloads.Recipe]) -> dict[str, Callable[[], Tensor]]:
-        build = partial(workloads.build, device=args.device, dtype=torch.float32, index_dtype=torch.int64)
-        return {name: partial(build, recipe) for name, recipe in recipes.items()}
+def generated(recipes: dict[str, workloads.Recipe], device: str, index: torch.dtype) -> dict[str, Callable[[], Tensor]]:
+    return {name: partial(workloads.build, recipe, device, torch.float32, index) for name, recipe in recipes.items()}
 
+
+def list_jobs(args: argparse.Namespace) -> list[Job]:
     def chosen(names: Iterable[str], globs: list[str]) -> list[str]:
         return [name for name in names if any(fnmatch(name, glob) for glob in globs)]
 
     families = [
-        (generated(workloads.DENSIFY), conversions.SECTIONS),
-        (generated(conversions.AWKWARD), conversions.AWKWARD_SECTIONS),
-        (generated(workloads.MULTIPLY), products.SECTIONS),
+        (generated(workloads.DENSIFY, args.device, torch.int64), conversions.SECTIONS),
+        (generated(conversions.AWKWARD, args.device, torch.int64), conversions.AWKWARD_SECTIONS),
+        (generated(workloads.MULTIPLY, args.device, torch.int64), products.SECTIONS),
         (real_matrices(args.matrices, args.device), products.REAL_SECTIONS),
     ]
     return [

@@ -4,10 +4,8 @@ python -m benchmarks.optimize --matrices DIR
 python -m benchmarks.optimize --section clustered
 """
 
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,7 +13,7 @@ from torch import Tensor
 import torch_csr
 from benchmarks import harness, workloads
 from benchmarks.contest import Cells, agrees, size_of
-from benchmarks.gpu import real_matrices
+from benchmarks.gpu import add_real_matrices, generated, real_matrices
 from benchmarks.products import TOLERANCES, best_cusparse
 from torch_csr import CSRMatrix
 from torch_csr._cli.timing import seconds_per_call
@@ -106,18 +104,13 @@ def others(report: harness.Report, name: str, build: Callable[[], Tensor]) -> No
 def main() -> None:
     options = harness.parser(__doc__)
     options.add_argument("--section", nargs="+", choices=["clustered", "others"], default=["clustered", "others"])
-    folder = os.environ.get("TORCH_CSR_MATRICES")
-    options.add_argument("--matrices", type=Path, default=folder, metavar="DIR", help="real matrices, as SciPy .npz")
+    add_real_matrices(options)
     args = options.parse_args()
     report = harness.Report("optimize", args)
-
-    def generated(recipes: dict[str, workloads.Recipe]) -> dict[str, Callable[[], Tensor]]:
-        build = partial(workloads.build, device=args.device, dtype=torch.float32, index_dtype=torch.int32)
-        return {name: partial(build, recipe) for name, recipe in recipes.items()}
-
+    makers = partial(generated, device=args.device, index=torch.int32)
     sections = {
-        clustered: generated(workloads.CLUSTERED),
-        others: generated(workloads.MULTIPLY | SHORT_ROWS) | real_matrices(args.matrices, args.device),
+        clustered: makers(workloads.CLUSTERED),
+        others: makers(workloads.MULTIPLY | SHORT_ROWS) | real_matrices(args.matrices, args.device),
     }
     chosen = {section: matrices for section, matrices in sections.items() if section.__name__ in args.section}
     report.run(partial(section, report, *matrix) for section in chosen for matrix in chosen[section].items())
