@@ -96,6 +96,14 @@ def test_short_rows_get_no_order_on_the_cpu(monkeypatch):
     assert schedule_in(plans) is None and schedule_in(plans, transposed=True) is not None
 
 
+def test_no_order_is_looked_for_if_rows_and_columns_are_short(monkeypatch):
+    m = matrix("cpu")
+    monkeypatch.setattr(row_order, "LEAST_CPU_ROW", m.nnz // COLS + 1)
+    with Calls() as calls:
+        m.prepare(optimize=True)
+    assert "mm" not in calls.names and not m._pattern.has_row_order
+
+
 def test_plans_are_shared_but_not_stored(device):
     m = matrix(device)
     stored = len(pickle.dumps(m))

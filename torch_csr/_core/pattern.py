@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .entries import columns_rise
 from .plans import Plan, RowOrder, Slots, Transpose, to_slots, transpose_in
-from .row_order import is_large
+from .row_order import could_help
 from .torch_private import (
     current_stream_handle,
     dispatch_mode_active,
@@ -72,7 +72,7 @@ class Pattern:
     def optimize(self) -> None:
         """Builds the RowOrder plan, once, and keeps it if it helps."""
         transpose = transpose_in(self.plans())
-        if self._is_optimized or not (transpose and may_cache(self.col) and is_large(len(self.col), self.size)):
+        if self._is_optimized or not (transpose and may_cache(self.col) and could_help(self.col, self.size)):
             return
         with hidden_from_checkpointing():
             plan = RowOrder.build(self.crow, self.col, Transpose(*transpose))

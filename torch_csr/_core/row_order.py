@@ -67,15 +67,20 @@ def take_rows(crow: Tensor, col: Tensor, rows: Tensor) -> Indices:
     return new_crow, col.index_select(0, entries).int()
 
 
-def is_large(nnz: int, size: tuple[int, int]) -> bool:
-    """Whether an order could help, and int32 can number the work."""
-    return nnz >= LEAST_ENTRIES and min(size) >= LEAST_LINES and nnz + sum(size) < 2**29
+def could_help(col: Tensor, size: tuple[int, int]) -> bool:
+    """Whether an order could help the matrix or its transpose, and int32 can number the work."""
+    is_large = len(col) >= LEAST_ENTRIES and min(size) >= LEAST_LINES
+    return is_large and not has_short_rows(col, min(size)) and len(col) + sum(size) < 2**29
+
+
+def has_short_rows(col: Tensor, rows: int) -> bool:
+    return col.is_cpu and len(col) < LEAST_CPU_ROW * rows
 
 
 def helps(crow: Tensor, col: Tensor, order: Tensor) -> bool:
     """Whether `order` brings rows with common columns together."""
     count = len(order)
-    if col.is_cpu and len(col) < LEAST_CPU_ROW * count:
+    if has_short_rows(col, count):
         return False
     run = min(max(RUN_ENTRIES * count // len(col), 128), count)
     runs = min(count // run, 16)
