@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kMergeBlocks<Lanes, 
     }
     const Lanes lanes(p, at.matrix, at.slab, config.group_log2);
     const MergeTile tile = open_tile(p.a, config, buffers.cuts, at.matrix, at.index);
-    if (!tile.valid) return assert_indices(false);
+    if (!tile.valid) return refuse_tile(seam);
     // A tile holds rows or entries, so one buffer serves both.
     auto* entries = reinterpret_cast<typename Lanes::Entry*>(staging);
     int* ends = reinterpret_cast<int*>(entries + tile.entries + kStepEntries);

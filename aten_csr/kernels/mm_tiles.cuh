@@ -43,6 +43,12 @@ __device__ __forceinline__ MergeTile tile_between(const Csr& a, const MmLaunch& 
   return {begin, static_cast<int>(rows), static_cast<int>(entries), static_cast<int>(lead), valid};
 }
 
+// Leaves an empty seam, since `close_seams` may already have started.
+__device__ __forceinline__ void refuse_tile(Seam* seam) {
+  if (seam != nullptr) *seam = Seam{};
+  assert_indices(false);
+}
+
 // `row_begin` is the first entry of the tile's first row. Also checks the two ends of `crow`; the tiles'
 // kernels check that it rises in between.
 __device__ __forceinline__ Seam seam_of(const Csr& a, const MmLaunch& config, int64_t matrix,

@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(vector_warps(sizeof(T)) * kWarp, 1)
   if (matrix >= p.a.batch || warp_id() == kTiles) return;
   const Cut end = index + 1 == config.tiles ? Cut{p.a.rows, p.a.nnz} : cuts[warp_id() + 1];
   const MergeTile tile = tile_between(p.a, config, index, cuts[warp_id()], end);
-  if (!tile.valid) return assert_indices(false);
+  if (!tile.valid) return refuse_tile(buffers.seams + flat);
 
   VectorWalk<T> walk{p, {p, matrix, 0, 0}, tile, buffers.heads + flat};
   p.a.col_of(matrix).visit([&](auto* cols) { walk.run(cols, chunks[warp_id()]); });
