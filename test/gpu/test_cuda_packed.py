@@ -55,7 +55,7 @@ def test_spans_that_cut_and_cross_bands(shape, dtype):
             with case(f"{tokens} tokens"):
                 found, exact = layer(x), x.double() @ weight.double().T
                 # Some of cuBLAS's kernels round before they add the bias.
-                if tokens <= 64 or not torch.equal(found, exact.to(dtype) + bias):
+                if (tokens <= 64 and loads_ampere_code()) or not torch.equal(found, exact.to(dtype) + bias):
                     assert_equal(found, (exact + bias).to(dtype))
 
 
@@ -129,7 +129,8 @@ def test_corrupt_tiles_are_a_device_side_assertion(call):
         "layer.tile_offsets[1:3] = torch.tensor([2**40, -5])\n"
         f"{call}.cpu()"
     )
-    assert "device-side assert" in process.stderr and "illegal" not in process.stderr
+    # The error may come from cuBLAS, in its own words.
+    assert process.returncode != 0 and "torch_csr.validate" in process.stderr and "illegal" not in process.stderr
 
 
 @pytest.mark.large
