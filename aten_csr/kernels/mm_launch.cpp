@@ -60,7 +60,7 @@ bool is_fairly_dense(const Product& p) {
 
 // Rows is up to twice as fast as Merge where rows are even and share columns, as in meshes and pruned
 // weights. On uneven rows it is up to three times as slow. So the device chooses, once the product outlasts
-// the extra launches.
+// the extra launches. They take about 4 us, or 10 where the matrix is sparse enough to need verdicts.
 MmChoice choose_kernel(const Product& p, const Queue& queue) {
   const Csr& a = p.a;
   if (!is_real_sum(p)) return {MmKernel::Merge};
@@ -68,9 +68,9 @@ MmChoice choose_kernel(const Product& p, const Queue& queue) {
   const int64_t mean_row = mean_row_of(a);
   const bool fills_device =
       a.batch * a.rows * ceil_div(threads_across(p), kWarp) >= 8 * queue.multiprocessors;
-  const bool may_share = mean_row >= kLongRows && (mean_row <= 64 || a.cols <= 4 * kMostSkew * mean_row);
+  const bool may_share = mean_row >= kLongRows && (mean_row <= 40 || a.cols <= 4 * kMostSkew * mean_row);
   const bool can_choose =
-      p.n > 1 && a.patterns() == 1 && packs_to_load(p) >= (is_fairly_dense(p) ? 6 << 20 : 4 << 20);
+      p.n > 1 && a.patterns() == 1 && packs_to_load(p) >= (is_fairly_dense(p) ? 6 << 20 : 24 << 20);
   if (!fills_device || !(is_fairly_dense(p) || (may_share && can_choose))) return {MmKernel::Merge};
   return {MmKernel::Rows, false, can_choose};
 }
@@ -199,8 +199,9 @@ int64_t choose_padded_stride(const Product& p, MmChoice forced) {
   const int64_t padded = bytes <= kPackBytes      ? kPackBytes
                          : lines * 4 <= bytes * 5 ? lines
                                                   : round_up(bytes, kSectorBytes);
-  const double least_reads = (bytes <= kPackBytes ? 3. : 10.) * padded / bytes;
-  const bool pays = p.a.nnz >= least_reads * p.a.cols && packs_to_load(p) >= (3 << 19) && !is_little(p);
+  const double break_even = bytes <= kPackBytes ? 3 : element_bytes(p.dtype) == 2 ? 5 : 10;
+  const double least_reads = break_even * padded / bytes;
+  const bool pays = p.a.nnz >= least_reads * p.a.cols && packs_to_load(p) >= (5 << 19) && !is_little(p);
   return pays || forced.kernel ? padded / element_bytes(p.dtype) : 0;
 }
 

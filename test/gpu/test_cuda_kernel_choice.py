@@ -41,7 +41,7 @@ def test_a_mesh_goes_to_the_rows_kernel_unless_any_row_is_a_hub(flaw):
     if flaw == "many outliers":
         lengths[::5] = 3
     crow = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
-    a, b = matrix(crow, torch.randn(int(crow[-1]), device="cuda")), torch.randn(COLS, 32, device="cuda")
+    a, b = matrix(crow, torch.randn(int(crow[-1]), device="cuda")), torch.randn(COLS, 128, device="cuda")
     results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
     assert torch.equal(results["auto"], results["merge"]) == (flaw is not None)
     torch.testing.assert_close(results["auto"], results["merge"], rtol=1e-4, atol=1e-3)
