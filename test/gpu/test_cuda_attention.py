@@ -275,4 +275,4 @@ call = (crow, col, (1, 1), "dot", x, x, x, None, x[..., 0], 1.0, 0.0, None)
 torch.ops.aten_csr._attention_backward(*call, crow, col, col + 1, x, True)
 torch.cuda.synchronize()
 """
-    assert "device-side assert" in run_python(code).stderr
+    assert "torch_csr.validate" in run_python(code).stderr
