@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Runs test/ops/test_kernel_tour.py on the GPU under compute-sanitizer, each test under each tool at once.
-# Usage: tools/sanitize.sh [memcheck] [racecheck] [initcheck] [synccheck]      (default: the first three)
+# Usage: tools/sanitize.sh [memcheck] [racecheck] [initcheck] [synccheck]      (default: the first two)
+# initcheck does not see the bulk stores of sm_90, so give it a build for an older architecture.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python}
 command -v compute-sanitizer > /dev/null || { echo "compute-sanitizer, from the CUDA toolkit, is not on PATH" >&2; exit 2; }
-[ $# -gt 0 ] || set -- memcheck racecheck initcheck
+[ $# -gt 0 ] || set -- memcheck racecheck
 
 # The caching allocator would hide an overrun inside one of its blocks.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1

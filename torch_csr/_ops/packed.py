@@ -91,7 +91,7 @@ def _reorder(values: Tensor, mask: Tensor, order: tuple[int, ...], offsets: Tens
     starts, step = offsets[:: (len(offsets) - 1) // panels].tolist(), max(_CHUNK * panels // mask.numel(), 1)
     for first in range(0, panels, step):
         part, span = mask[first : first + step], slice(starts[first], starts[min(first + step, panels)])
-        dense = values.new_empty(*part.shape, 8).masked_scatter_(_bools(part), values[span])
+        dense = values.new_zeros(*part.shape, 8).masked_scatter_(_bools(part), values[span])
         out[span] = dense.permute(*order, 6).contiguous().masked_select(_bools(part.permute(order).contiguous()))
 
 
