@@ -28,7 +28,7 @@ def _small_matrices_get_plans(monkeypatch):
     monkeypatch.setattr(row_order, "LEAST_ENTRIES", 1)
     monkeypatch.setattr(row_order, "RUN_ENTRIES", 1)
     monkeypatch.setattr(row_order, "LEAST_LINES", 1)
-    monkeypatch.setattr(row_order, "LEAST_CPU_ROW", 1)
+    monkeypatch.setattr(row_order, "LEAST_ROW", {"cpu": 1, "cuda": 1})
 
 
 @functools.cache
@@ -89,16 +89,16 @@ def test_an_order_that_would_not_help_is_not_kept(device):
         assert schedule_in(m.prepare(optimize=True)._pattern.plans()) is None
 
 
-def test_short_rows_get_no_order_on_the_cpu(monkeypatch):
-    m = matrix("cpu")
-    monkeypatch.setattr(row_order, "LEAST_CPU_ROW", m.nnz // COLS)
+def test_short_rows_get_no_order(monkeypatch, device):
+    m = matrix(device)
+    monkeypatch.setitem(row_order.LEAST_ROW, device, m.nnz // COLS)
     plans = m.prepare(optimize=True)._pattern.plans()
     assert schedule_in(plans) is None and schedule_in(plans, transposed=True) is not None
 
 
 def test_no_order_is_looked_for_if_rows_and_columns_are_short(monkeypatch):
     m = matrix("cpu")
-    monkeypatch.setattr(row_order, "LEAST_CPU_ROW", m.nnz // COLS + 1)
+    monkeypatch.setitem(row_order.LEAST_ROW, "cpu", m.nnz // COLS + 1)
     with Calls() as calls:
         m.prepare(optimize=True)
     assert "mm" not in calls.names and not m._pattern.has_row_order

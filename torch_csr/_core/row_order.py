@@ -12,8 +12,9 @@ from .registration import ops
 FEATURES, ROUND_TRIPS, LEAF_ROWS, SAMPLE_ROWS = 32, 3, 32, 256
 # Fewer entries do not repay a further launch, fewer rows do not fill a GPU, and fewer columns stay cached in any order.
 LEAST_ENTRIES, LEAST_LINES = 2**20, 2**16
-# The CPU collects the entries and scatters the results, which rows shorter than this, on average, do not repay.
-LEAST_CPU_ROW = 24
+# Shorter rows, on average, do not repay collecting entries and scattering results on the CPU, or on CUDA the padded
+# copy of a dense operand of odd width.
+LEAST_ROW = {"cpu": 24, "cuda": 10}
 # An order is judged on runs of rows with about this many entries.
 RUN_ENTRIES = 2**16
 # As in aten_csr/kernels/scheduled.h.
@@ -74,7 +75,7 @@ def could_help(col: Tensor, size: tuple[int, int]) -> bool:
 
 
 def has_short_rows(col: Tensor, rows: int) -> bool:
-    return col.is_cpu and len(col) < LEAST_CPU_ROW * rows
+    return len(col) < LEAST_ROW[col.device.type] * rows
 
 
 def helps(crow: Tensor, col: Tensor, order: Tensor) -> bool:
