@@ -4,7 +4,8 @@
 
 Each file's cases replace those of the same name in docs/results/NAME.json. From the files there it writes NAME.md and
 the charts, and refills each block between `<!-- begin X -->` and `<!-- end X -->` in README.md and docs/*.md.
-X is `speedups`, `headline`, `peak_memory`, or one table as REPORT/TABLE. Tables for tuning are left out.
+X is `speedups`, `headline`, `peak_memory`, a REPORT for its summary, or one table as REPORT/TABLE.
+Tables for tuning are left out.
 """
 
 import argparse
@@ -58,6 +59,8 @@ def block(name: str, reports: dict[str, Any]) -> str:
         rows = measured["training/gradients"]["rows"]
         peak, case = max((row.get("peak / operands", 0), case) for case, row in rows.items())
         return f"A first step peaks at up to {peak:.2f} times the memory of its operands ({case}).\n"
+    if name in reports:
+        return tables.render_speedups(reports[name]["tables"].values())
     if name in measured:
         return tables.render_table(measured[name])
     raise SystemExit(f"No results for the block {name!r}")
