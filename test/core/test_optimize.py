@@ -99,9 +99,8 @@ def test_short_rows_get_no_order(monkeypatch, device):
 def test_no_order_is_looked_for_if_rows_and_columns_are_short(monkeypatch):
     m = matrix("cpu")
     monkeypatch.setitem(row_order.LEAST_ROW, "cpu", m.nnz // COLS + 1)
-    with Calls() as calls:
-        m.prepare(optimize=True)
-    assert "mm" not in calls.names and not m._pattern.has_row_order
+    monkeypatch.setattr(row_order, "embed", lambda *sides: pytest.fail("an order was looked for"))
+    assert not m.prepare(optimize=True)._pattern.has_row_order
 
 
 def test_plans_are_shared_but_not_stored(device):

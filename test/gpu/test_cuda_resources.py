@@ -76,7 +76,7 @@ def test_a_products_workspace_is_smaller_than_its_operands(name):
 
 
 @pytest.mark.parametrize("n", [3, 47, 130])
-@pytest.mark.parametrize("length", [13, 100])
+@pytest.mark.parametrize("length", [13, 140])
 def test_a_padded_copy_and_the_workspace_are_smaller_than_the_operands(n, length):
     a = from_lengths([length] * 20_000, 20_000, index_dtype=torch.int32, device="cuda")
     b = torch.ones(20_000, n, device="cuda")
