@@ -1,5 +1,6 @@
 """The fused kernels of attention, against the composed version in float64. ops/test_attention.py runs them too."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -275,4 +276,5 @@ call = (crow, col, (1, 1), "dot", x, x, x, None, x[..., 0], 1.0, 0.0, None)
 torch.ops.aten_csr._attention_backward(*call, crow, col, col + 1, x, True)
 torch.cuda.synchronize()
 """
-    assert "torch_csr.validate" in run_python(code).stderr
+    printed = run_python(code).stderr
+    assert "torch_csr.validate" in printed and re.search("device-side assert|unspecified launch failure", printed)
