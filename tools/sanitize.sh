@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs test/ops/test_kernel_tour.py on the GPU under compute-sanitizer, each test under each tool at once.
 # Usage: tools/sanitize.sh [memcheck] [racecheck] [initcheck] [synccheck]      (default: the first two)
-# initcheck does not see the bulk stores of sm_90, so give it a build for an older architecture.
+# initcheck calls what the bulk stores of sm_90 write uninitialised, so give it a build for an older architecture.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python}

@@ -137,7 +137,7 @@ def assert_device_assertions(pairs):
                 call = name.partition(":")[0]
                 if call in SPARSE_CASES and SPARSE_CASES[call].syncs and "_indices[" in report["error"]:
                     continue  # An operation that waits for the device anyway may raise an ordinary error.
-                # On a shared GPU the driver now and then prints the assertion, but reports a launch failure.
+                # On a shared GPU an assertion is now and then printed, but reported as a launch failure.
                 assert re.search("device-side assert|unspecified launch failure", report["error"]), report["error"]
                 assert "torch_csr.validate" in report["printed"], report["printed"]
 
