@@ -14,6 +14,7 @@ namespace {
 std::pair<at::Tensor, int64_t> flatten_batch(const at::Tensor& source, int64_t item_dim,
                                              at::IntArrayRef batch) {
   at::Tensor array = resolve_bits(source);
+  if (batch.empty() && array.is_contiguous()) return {std::move(array), 0};
   const int64_t batch_dim = array.dim() - item_dim;
   const at::IntArrayRef item = array.sizes().slice(batch_dim);
   if (!array.is_contiguous() && flat_stride(item, array.strides().slice(batch_dim), 1) != 1) {

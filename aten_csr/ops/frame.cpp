@@ -21,17 +21,17 @@ Frame::Frame(at::IntArrayRef batch, std::optional<int64_t> rows, std::optional<i
 
 std::optional<Dense> Frame::view(const at::Tensor& tensor) const {
   if (tensor.is_conj() || tensor.is_neg()) return std::nullopt;
-  const at::DimVector all_strides = broadcast_strides(tensor.sizes(), tensor.strides(), sizes.size());
-  const at::IntArrayRef extents(sizes), strides(all_strides);
+  const at::DimVector strides = broadcast_strides(tensor.sizes(), tensor.strides(), sizes.size());
 
   // From the innermost group of dimensions outwards. A group of one element gets the contiguous stride.
   size_t end = sizes.size();
   int64_t packed = 1;
-  const bool is_empty = c10::multiply_integers(extents) == 0;  // Then no stride is ever used.
+  const bool is_empty = c10::multiply_integers(sizes) == 0;  // Then no stride is ever used.
   const auto flatten = [&](size_t dims, int64_t& size, int64_t& stride) {
     end -= dims;
-    const auto flat = flat_stride(extents.slice(end, dims), strides.slice(end, dims), packed);
-    size = c10::multiply_integers(extents.slice(end, dims));
+    const at::IntArrayRef extents(sizes.data() + end, dims);
+    const auto flat = flat_stride(extents, {strides.data() + end, dims}, packed);
+    size = c10::multiply_integers(extents);
     stride = flat.value_or(0);
     packed *= size;
     return flat.has_value() || is_empty;
@@ -52,7 +52,10 @@ Dense Frame::read(const at::Tensor& tensor) const {
 }
 
 Dense Frame::allocate(at::ScalarType dtype, c10::Device device) const {
-  return view(ops::allocate(sizes, dtype, device)).value();
+  const int64_t *matrix = sizes.begin() + batch_dim, *dense = matrix + has_rows + has_cols;
+  return Dense::contiguous(ops::allocate(sizes, dtype, device), c10::multiply_integers(sizes.begin(), matrix),
+                           has_rows ? matrix[0] : 1, has_cols ? dense[-1] : 1,
+                           c10::multiply_integers(dense, sizes.end()));
 }
 
 at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device) {

@@ -20,7 +20,7 @@ struct Frame {
   Frame(at::IntArrayRef batch, std::optional<int64_t> rows, std::optional<int64_t> cols,
         at::IntArrayRef dense = {});
 
-  at::IntArrayRef batch() const { return at::IntArrayRef(sizes).slice(0, batch_dim); }
+  at::IntArrayRef batch() const { return at::IntArrayRef(sizes.data(), batch_dim); }
 
   // `tensor` broadcast to this frame, unless that takes a copy: it has a conjugate or negative bit, or no one
   // stride steps through its batch dimensions or its dense dimensions.
@@ -47,7 +47,7 @@ std::optional<int64_t> flat_stride(at::IntArrayRef sizes, at::IntArrayRef stride
 
 // All of a tensor's sizes but the last `trailing`.
 inline at::IntArrayRef leading_sizes(const at::Tensor& tensor, int64_t trailing) {
-  return tensor.sizes().slice(0, std::max<int64_t>(tensor.dim() - trailing, 0));
+  return at::IntArrayRef(tensor.sizes().data(), std::max<int64_t>(tensor.dim() - trailing, 0));
 }
 
 inline at::DimVector joined(at::IntArrayRef front, at::IntArrayRef back) {

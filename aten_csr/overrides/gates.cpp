@@ -64,8 +64,8 @@ bool mm_formula_fails(Arguments arguments) {
          needs_gradient(arguments);
 }
 
-Results pass_gate(const char* name, const char* overload, Condition* condition, const c10::Stack& arguments) {
-  if (!has_plain_arguments(arguments) || is_on_other_gpu(arguments) || !condition(arguments)) return {};
+Results pass_gate(const char* name, const char* overload, Condition* condition, Arguments arguments) {
+  if (!has_plain_arguments(arguments) || !condition(arguments) || is_on_other_gpu(arguments)) return {};
   const c10::OperatorName op(name, overload);
   Results results = call_route(op, arguments);
   if (!results.empty()) count_hit(op);
@@ -92,7 +92,9 @@ struct Gate<Op, condition, Result(Args...)> {
   }
 
   C10_NOINLINE static Result call_sparse(DispatchKeySet past_gate, const Args&... args) {
-    const Results results = pass_gate(Op::name, Op::overload_name, condition, {c10::IValue(args)...});
+    // It outlives the redispatch: PyTorch takes the GIL whenever a tensor gains or loses its second reference.
+    const std::array<c10::IValue, sizeof...(Args)> arguments{c10::IValue(args)...};
+    const Results results = pass_gate(Op::name, Op::overload_name, condition, arguments);
     if (results.empty()) return Op::redispatch(past_gate, args...);
     if constexpr (std::is_same_v<Result, at::Tensor>) {
       return results[0];
