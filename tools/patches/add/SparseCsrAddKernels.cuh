@@ -59,22 +59,41 @@ struct Addend {
   }
 };
 
-// The first i in [begin, end) with data[i] >= key, or end. The whole block
-// calls it, and probes kThreads places at a time. A larger key never gives a
-// smaller result, even if data is not sorted.
-template <typename index_t>
-__device__ __forceinline__ int64_t block_lower_bound(
-    const index_t* data,
-    int64_t begin,
-    int64_t end,
-    int64_t key) {
-  while (begin < end) {
-    const int64_t step = ceil_div<int64_t>(end - begin, kThreads);
-    const int64_t i = begin + (threadIdx.x + 1) * step - 1;
-    begin += step * __syncthreads_count(i < end && data[i] < key);
-    end = std::min(end, begin + step - 1);
+// A search for the first i in [begin, end) with data[i] >= key, or end.
+struct Search {
+  int64_t begin, end, key;
+
+  __device__ int64_t step() const {
+    return ceil_div<int64_t>(end - begin, kThreads);
   }
-  return begin;
+
+  template <typename index_t>
+  __device__ bool is_below(const index_t* data) const {
+    const int64_t i = begin + (threadIdx.x + 1) * step() - 1;
+    return begin < end && i < end && data[i] < key;
+  }
+
+  __device__ void narrow(int probes_below) {
+    const int64_t width = step();
+    begin += width * probes_below;
+    end = std::min(end, begin + std::max<int64_t>(width - 1, 0));
+  }
+};
+
+// Leaves each result in `begin`. The whole block calls it, and probes kThreads
+// places at a time; the two searches overlap their loads. A larger key never
+// gives a smaller result, even if data is not sorted.
+template <typename index_t>
+__device__ __forceinline__ void block_lower_bounds(
+    const index_t* data,
+    Search& low,
+    Search& high) {
+  while (low.begin < low.end || high.begin < high.end) {
+    const bool below_low = low.is_below(data);
+    const bool below_high = high.is_below(data);
+    low.narrow(__syncthreads_count(below_low));
+    high.narrow(__syncthreads_count(below_high));
+  }
 }
 
 template <typename scalar_t>
@@ -165,33 +184,13 @@ __global__ void add_in_place_kernel(
   CUDA_KERNEL_ASSERT(a.crow[a.rows] <= a.nnz);
   const int64_t begin = std::max<int64_t>(first, a.crow[0]);
   const int64_t end = std::min<int64_t>(first + kEntriesPerBlock, a.crow[a.rows]);
-  const index_t* row_ends = a.crow + 1;
-  const int64_t first_row = block_lower_bound(row_ends, 0, a.rows - 1, begin + 1);
-  const int64_t last_row = block_lower_bound(row_ends, first_row, a.rows - 1, end);
-  for_each_entry(a, begin, end, first_row, last_row, [&](int64_t i, scalar_t value) {
+  Search first_row{0, a.rows - 1, begin + 1};
+  Search last_row{0, a.rows - 1, end};
+  block_lower_bounds(a.crow + 1, first_row, last_row);
+  for_each_entry(a, begin, end, first_row.begin, last_row.begin, [&](int64_t i, scalar_t value) {
     atomic_add(out + batch * a.numel(), i, a.numel(), value);
   });
 }
-
-// An offset in the dense matrix, and the entries among which it falls.
-struct Border {
-  int64_t row, col, begin, end;
-
-  template <typename scalar_t, typename index_t>
-  __device__ Border(const Addend<scalar_t, index_t>& a, int64_t offset)
-      : row(offset / a.cols),
-        col(offset - row * a.cols),
-        begin(a.crow[row]),
-        end(a.crow[row + (col > 0)]) {}
-
-  // The first entry at or after the offset. The whole block calls it.
-  template <typename scalar_t, typename index_t>
-  __device__ __forceinline__ int64_t first_entry(
-      const Addend<scalar_t, index_t>& a) const {
-    CUDA_KERNEL_ASSERT(0 <= begin && begin <= end && end <= a.nnz);
-    return block_lower_bound(a.col, begin, end, col);
-  }
-};
 
 // Each matrix of the result is cut into `per_matrix` tiles of `size` elements.
 struct Tiling {
@@ -218,14 +217,28 @@ struct Tile {
     return begin <= offset && offset < end;
   }
 
-  // The whole block calls it.
+  // The search for the first entry at or after a place in the matrix.
+  __device__ Search border(int64_t row, int64_t col) const {
+    return {a.crow[row], a.crow[row + (col > 0)], col};
+  }
+
+  // The whole block calls it. All threads have done so before f is called.
   template <typename F>
   __device__ __forceinline__ void for_each(F f) const {
-    const Border low(a, begin), high(a, end);
-    const int64_t first_entry = low.first_entry(a);
-    const int64_t end_entry = high.first_entry(a);
-    for_each_entry(
-        a, first_entry, end_entry, low.row, high.row - (high.col == 0), f);
+    const int64_t first_row = begin / a.cols;
+    const int64_t end_row = end / a.cols;
+    Search low = border(first_row, begin - first_row * a.cols);
+    Search high = border(end_row, end - end_row * a.cols);
+    const int64_t last_row = end_row - (high.key == 0);
+    // This also brings the rows into the cache, all at once, for row_of.
+    bool is_valid = 0 <= low.begin && high.end <= a.nnz;
+    for (int64_t row = first_row + threadIdx.x; row <= last_row; row += kThreads) {
+      is_valid &= a.crow[row] <= a.crow[row + 1];
+    }
+    is_valid = __syncthreads_and(is_valid);
+    CUDA_KERNEL_ASSERT(is_valid);
+    block_lower_bounds(a.col, low, high);
+    for_each_entry(a, low.begin, high.begin, first_row, last_row, f);
   }
 };
 
@@ -281,7 +294,6 @@ __global__ void copy_and_add_kernel(
   const int64_t offset = tile.matrix_offset + tile.begin;
   const int size = tile.end - tile.begin;
   block_copy(sums, dense + offset * dense_stride, dense_stride, size);
-  __syncthreads();
   bool left_out = false;
   tile.for_each([&](int64_t i, scalar_t value) {
     if (tile.contains(i)) {
