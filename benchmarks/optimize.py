@@ -23,7 +23,7 @@ WIDTHS = (32, 128, 512)
 MAIN_WIDTH = 128
 # Where an order is found but has least to gain.
 SHORT_ROWS: dict[str, workloads.Recipe] = {
-    "short rows": lambda device: workloads.communities(300_000, 3_800_000, 0.3, {40: 0.7, 4000: 0.2}, device)
+    "short rows": lambda device: workloads.communities(300_000, 4_200_000, 0.3, {40: 0.7, 4000: 0.2}, device)
 }
 
 

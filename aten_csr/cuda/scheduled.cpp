@@ -11,6 +11,8 @@ namespace {
 
 // Narrower rows leave most threads of the kernels idle.
 constexpr int64_t kLeastRowBytes = 48;
+// Shorter rows, on average, gain too little to pay for idle threads and partial lines at an odd width.
+constexpr int64_t kShortRow = 40;
 
 int64_t padded_cols(const Dense& x) {
   return kernels::round_up(x.cols, kernels::kPackBytes / x.data.element_size());
@@ -48,7 +50,8 @@ kernels::Schedule schedule_of(const at::Tensor& schedule, const Sparse& a) {
 void scheduled_mm(const Sparse& a, const at::Tensor& schedule, const Dense& b, const MmOptions& options,
                   const Dense& out, Output output) {
   // Out of order, rows would write a column-major output an element at a time.
-  if (options.backend == MmBackend::Cusparse || out.col_stride != 1 || !can_schedule(a, schedule, b)) {
+  if (options.backend == MmBackend::Cusparse || out.col_stride != 1 || !can_schedule(a, schedule, b) ||
+      (a.nnz < kShortRow * a.rows && out.cols % kernels::kWarp != 0)) {
     return mm(a, b, options, out, output);
   }
   const Launch launch(out.data);

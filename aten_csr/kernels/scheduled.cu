@@ -37,13 +37,14 @@ __device__ __forceinline__ T load_with_line(const T* from) {
 template <int kGroup>
 __device__ __forceinline__ WorkItem own_item(const Schedule& schedule) {
   const int index = blockIdx.x * (blockDim.x / kGroup) + threadIdx.x / kGroup;
-  return index < schedule.item_count ? load_streaming(schedule.items + index) : WorkItem{-1, 0, 0, 0};
+  return index < schedule.item_count ? schedule.items[index] : WorkItem{-1, 0, 0};
 }
 
 // Calls take(chunk, its first entry, the entries from there to the end) in the whole warp, until all its
 // items are done. The next chunk is on its way meanwhile.
 template <typename T, int kGroup, bool kWithValues, typename Take>
-__device__ __forceinline__ void for_each_chunk(const Csr& a, WorkItem item, Take take) {
+__device__ __forceinline__ void for_each_chunk(const Csr& a, const Schedule& schedule, WorkItem item,
+                                               Take take) {
   using Entries = Chunk<T, kGroup>;
   const uint32_t end = smaller<uint32_t>(item.end, a.nnz), cols = a.cols;
   const auto load_chunk = [&](uint32_t first) {
@@ -58,12 +59,17 @@ __device__ __forceinline__ void for_each_chunk(const Csr& a, WorkItem item, Take
     }
     return chunk;
   };
+  uint32_t stride = kChunkEntries;
+  if (in_range(item.target - a.rows, schedule.piece_count)) {
+    const RowPiece& piece = schedule.pieces[item.target - a.rows];
+    stride *= piece.end - piece.first;
+  }
   bool valid = true;
   uint32_t next = smaller<uint32_t>(item.begin, end);
   for (Entries upcoming = load_chunk(next); __any_sync(kAllLanes, next < end);) {
     Entries chunk = upcoming;
     const uint32_t first = next;
-    next = smaller(first + item.stride, end);
+    next = smaller(first + stride, end);
     upcoming = load_chunk(next);
 #pragma unroll
     for (uint32_t& col : chunk.cols) {
@@ -150,7 +156,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
     }
   };
-  for_each_chunk<T, kGroup, true>(p.a, item, [&](const Entries& chunk, uint32_t, int size) {
+  for_each_chunk<T, kGroup, true>(p.a, schedule, item, [&](const Entries& chunk, uint32_t, int size) {
     __all_sync(kAllLanes, size >= kChunkEntries) ? gather(chunk, size, std::true_type{})
                                                  : gather(chunk, size, std::false_type{});
   });
@@ -201,33 +207,35 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int member = threadIdx.x % kChunkEntries;
   const auto* x = reinterpret_cast<const uint4*>(p.x.at<T>(0, in_range(row, p.a.rows) ? row : 0));
   const auto* y = static_cast<const uint4*>(p.y.data);
-  for_each_chunk<T, kChunkEntries, false>(p.a, item, [&](const Entries& chunk, uint32_t first, int size) {
-    const uint32_t own_offset[1] = {chunk.cols[0] * row_packs};
-    uint32_t offsets[kChunkEntries];
+  for_each_chunk<T, kChunkEntries, false>(
+      p.a, schedule, item, [&](const Entries& chunk, uint32_t first, int size) {
+        const uint32_t own_offset[1] = {chunk.cols[0] * row_packs};
+        uint32_t offsets[kChunkEntries];
 #pragma unroll
-    for (int u = 0; u < kChunkEntries; ++u) offsets[u] = Entries::share(own_offset, u);
-    float dots[kChunkEntries] = {};
+        for (int u = 0; u < kChunkEntries; ++u) offsets[u] = Entries::share(own_offset, u);
+        float dots[kChunkEntries] = {};
 #pragma unroll 1
-    for (int pack = member; pack < packs && size > 0; pack += kChunkEntries) {
-      const WidePack<T> left = unpack<T>(__ldg(x + pack));
+        for (int pack = member; pack < packs && size > 0; pack += kChunkEntries) {
+          const WidePack<T> left = unpack<T>(__ldg(x + pack));
 #pragma unroll
-      for (int u = 0; u < kChunkEntries; ++u) {  // An absent entry reads column 0, and is not written.
-        const WidePack<T> right = unpack<T>(__ldg(y + (offsets[u] + pack)));
+          for (int u = 0; u < kChunkEntries; ++u) {  // An absent entry reads column 0, and is not written.
+            const WidePack<T> right = unpack<T>(__ldg(y + (offsets[u] + pack)));
 #pragma unroll
-        for (int j = 0; j < Pack<T>::kSize; ++j) dots[u] = fmaf(left.items[j], right.items[j], dots[u]);
-      }
-    }
+            for (int j = 0; j < Pack<T>::kSize; ++j) dots[u] = fmaf(left.items[j], right.items[j], dots[u]);
+          }
+        }
     // Each exchange halves the sums that a thread holds.
 #pragma unroll
-    for (int half = kChunkEntries / 2; half > 0; half /= 2) {
+        for (int half = kChunkEntries / 2; half > 0; half /= 2) {
 #pragma unroll
-      for (int u = 0; u < half; ++u) {
-        const float low = dots[u], high = dots[u + half];
-        dots[u] = (member & half ? high : low) + __shfl_xor_sync(kAllLanes, member & half ? low : high, half);
-      }
-    }
-    if (member < size) static_cast<T*>(p.out)[first + member] = narrow<T>(dots[0]);
-  });
+          for (int u = 0; u < half; ++u) {
+            const float low = dots[u], high = dots[u + half];
+            dots[u] =
+                (member & half ? high : low) + __shfl_xor_sync(kAllLanes, member & half ? low : high, half);
+          }
+        }
+        if (member < size) static_cast<T*>(p.out)[first + member] = narrow<T>(dots[0]);
+      });
 }
 
 // A large block finds more in L1, but waits longer for its last item. Long rows are worth that.

@@ -10,15 +10,15 @@ namespace aten_csr::kernels {
 // row_order.py repeats these.
 constexpr int kChunkEntries = 8, kLongRow = 128;
 
-// A row, or a piece of a long one: the chunks of entries at `begin`, `begin + stride`, ... below `end`. The
-// pieces of a row take turns, so that each sweeps all the columns, as its neighbours do.
-struct alignas(kPackBytes) WorkItem {
+// A row, or a piece of a long one: chunks of the entries from `begin` to `end`. The pieces of a row take its
+// chunks in turns, so that each sweeps all the columns, as its neighbours do.
+struct WorkItem {
   int32_t target;  // The row, or the number of rows plus the piece's number, or -1 for padding at the end.
-  int32_t begin, end, stride;
+  int32_t begin, end;
 };
 
 // A piece's row, or -1 for padding, and the numbers [first, end) of that row's pieces.
-struct alignas(kPackBytes) RowPiece {
+struct RowPiece {
   int32_t row, first, end;
 };
 

@@ -11,10 +11,9 @@ inline at::Tensor checked_schedule(const char* op, const Compressed& a, const at
   const int64_t lines = a.crow.size(-1) - 1;
   const bool fits = schedule.is_cpu()
                         ? schedule.dim() == 1 && schedule.size(0) == lines
-                        : schedule.dim() == 2 && schedule.size(0) >= lines && schedule.size(1) == 4;
-  TORCH_CHECK(fits && schedule.scalar_type() == at::kInt && schedule.is_contiguous() &&
-                  schedule.storage_offset() % 4 == 0,
-              op, ": the schedule does not belong to this pattern");
+                        : schedule.dim() == 2 && schedule.size(0) >= lines && schedule.size(1) == 3;
+  TORCH_CHECK(fits && schedule.scalar_type() == at::kInt && schedule.is_contiguous(), op,
+              ": the schedule does not belong to this pattern");
   return resolve_bits(schedule);
 }
 

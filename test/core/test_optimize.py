@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from support.checks import assert_equal, assert_same_bits
-from support.matrices import entry_rows, whole_numbers
+from support.matrices import entry_rows, from_lengths, parts, whole_numbers
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
@@ -35,7 +35,7 @@ def _small_matrices_get_plans(monkeypatch):
 def indices(groups=GROUPS, hubs=(9000, 700, 129)):
     """Row i draws from the columns of group i % groups, unsorted and repeated. Some rows and a column are hubs."""
     torch.manual_seed(0)
-    lengths = torch.randint(25, (ROWS,))
+    lengths = torch.randint(81, (ROWS,))
     lengths[[7, 2000, ROWS - 1]] = torch.tensor(hubs)
     crow = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     col = torch.randint(COLS // groups, (int(crow[-1]),)) * groups + entry_rows(crow) % groups
@@ -205,10 +205,20 @@ def test_a_backward_pass_under_autocast_rounds_as_without_the_order(device):
 def test_the_kernels_visit_the_rows_that_the_schedule_names(device):
     m, b = matrix(device).prepare(optimize=True), whole_numbers((COLS, 128), device=device)
     schedule, expected = schedule_in(m._pattern.plans()).view(-1), m @ b
-    row = int(schedule[(schedule if device == "cpu" else schedule[::4].repeat_interleave(4)).lt(ROWS).nonzero()[0]])
+    row = int(schedule[(schedule if device == "cpu" else schedule[::3].repeat_interleave(3)).lt(ROWS).nonzero()[0]])
     schedule[int(schedule.eq(row).nonzero()[0])] = -1 if device == "cuda" else schedule[1]
     expected[row] = 0.5
     assert_equal(torch_csr.mm(m, b, out=torch.full_like(expected, 0.5)), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("length", "width", "is_followed"), [(20, 64, True), (20, 47, False), (40, 47, True)], ids=str)
+def test_short_rows_follow_their_order_at_round_widths_alone(length, width, is_followed):
+    crow, col, values = parts(from_lengths([length] * 100, 300, device="cuda"))
+    schedule, b = row_order.schedule(crow, torch.arange(100, device="cuda")), torch.ones(300, width, device="cuda")
+    schedule[:, 2] = 0  # Every row ends before it begins.
+    result = ops._mm_scheduled(crow, col, values.abs(), (100, 300), False, b, False, "auto", schedule)
+    assert bool(result.any()) != is_followed
 
 
 @pytest.mark.cuda

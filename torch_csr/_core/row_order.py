@@ -12,9 +12,8 @@ from .registration import ops
 FEATURES, ROUND_TRIPS, LEAF_ROWS, SAMPLE_ROWS = 32, 3, 32, 256
 # Fewer entries do not repay a further launch, fewer rows do not fill a GPU, and fewer columns stay cached in any order.
 LEAST_ENTRIES, LEAST_LINES = 2**20, 2**16
-# Shorter rows, on average, do not repay collecting entries and scattering results on the CPU, or on CUDA the padded
-# copy of a dense operand of odd width.
-LEAST_ROW = {"cpu": 24, "cuda": 10}
+# Shorter rows, on average, do not repay collecting entries and scattering results.
+LEAST_ROW = {"cpu": 24, "cuda": 12}
 # An order is judged on runs of rows with about this many entries.
 RUN_ENTRIES = 2**16
 # As in aten_csr/kernels/scheduled.h.
@@ -120,14 +119,14 @@ def work_items(crow: Tensor, order: Tensor, like: Tensor | None = None) -> Tenso
     row, turn, turns = order[owner], index - (cuts.cumsum(0) - cuts)[owner], cuts[owner]
     number = (turns > 1).cumsum(0) - 1
     target = torch.where(turns > 1, count + number, row)
-    items = torch.stack([target, crow[row] + turn * CHUNK_ENTRIES, crow[row + 1], turns * CHUNK_ENTRIES], 1)
+    items = torch.stack([target, crow[row] + turn * CHUNK_ENTRIES, crow[row + 1]], 1)
     pieces = torch.stack([row, number - turn, number - turn + turns], 1)[turns > 1]
 
-    result = crow.new_zeros((count + 2 * room, 4), dtype=torch.int32)
+    result = crow.new_zeros((count + 2 * room, 3), dtype=torch.int32)
     result[:, 0] = -1
     # Equally long items keep in step, and end together. The longer they are, the wider it pays to sort.
     # Short ones are sorted as one at the end of the list, so that no straggler starts last.
     window = index // 1024 if mean >= LONG_ROW else index.clamp(max=len(index) - 2**15) // 256
     result[: len(items)] = items[((window << 32) - lengths[owner] // turns).argsort(stable=True)]
-    result[count + room :][:piece_count, :3] = pieces
+    result[count + room :][:piece_count] = pieces
     return result
