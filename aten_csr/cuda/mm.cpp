@@ -1,5 +1,6 @@
 #include "aten_csr/kernels/mm.h"
 
+#include <array>
 #include <atomic>
 
 #include "aten_csr/backend/mm.h"
@@ -47,6 +48,10 @@ int64_t bytes_per_column_of_b(const kernels::Product& p) {
   return matrices_of_b(p) * p.a.cols * kernels::element_bytes(p.dtype);
 }
 
+int64_t bytes_of_operands(const kernels::Product& p) {
+  return sparse_bytes(p) + p.n * bytes_per_column_of_b(p);
+}
+
 // The product for `width` of the columns, from `first` on.
 kernels::Product panel_of(kernels::Product p, int64_t first, int64_t width) {
   for (kernels::Strided* view : {&p.b, &p.c, &p.out}) {
@@ -58,33 +63,41 @@ kernels::Product panel_of(kernels::Product p, int64_t first, int64_t width) {
   return p;
 }
 
+std::array<kernels::Product, 2> halves_of(const kernels::Product& p) {
+  const int64_t half = kernels::round_up(p.n / 2, kPanelStep);
+  return {panel_of(p, 0, half), panel_of(p, half, p.n)};
+}
+
 // The workspace grows with the columns, so a very wide product goes in panels.
 void multiply(const kernels::Product& p, int64_t spare_bytes, const Launch& launch) {
   const kernels::MmChoice forced = forced_strategy.load()->choice;
-  kernels::MmLaunch first = kernels::configure_mm(p, launch.queue(), spare_bytes, forced);
-  kernels::MmLaunch last =
+  const kernels::MmLaunch first = kernels::configure_mm(p, launch.queue(), spare_bytes, forced);
+  const kernels::MmLaunch last =
       first.device_chooses ? kernels::configure_merge_after_rows(p, forced, launch.queue()) : first;
   const int64_t bytes = kernels::mm_workspace(p, last).bytes;
   if (bytes > spare_bytes && p.n > kPanelStep) {
-    const int64_t half = kernels::round_up(p.n / 2, kPanelStep);
-    multiply(panel_of(p, 0, half), spare_bytes, launch);
-    return multiply(panel_of(p, half, p.n), spare_bytes, launch);
+    for (const kernels::Product& half : halves_of(p)) multiply(half, spare_bytes, launch);
+    return;
   }
-  const c10::DataPtr workspace = launch.workspace(bytes + (first.needs_verdicts ? kernels::kVerdicts : 0));
-  if (first.needs_verdicts) first.verdicts = last.verdicts = static_cast<uint8_t*>(workspace.get()) + bytes;
+  const c10::DataPtr workspace = launch.workspace(bytes);
   if (first.kernel == MmKernel::Rows) kernels::mm_rows(p, first, launch.queue());
   if (last.kernel == MmKernel::Merge) kernels::mm_merge(p, last, workspace.get(), launch.queue());
 }
 
 // Multiplies by a padded copy of `b` where that pays. Together with the workspace it is smaller than the
-// operands.
-void multiply_padded(kernels::Product p, const Launch& launch) {
+// operands, which may take panels.
+void multiply_padded(kernels::Product p, int64_t operand_bytes, const Launch& launch) {
   const int bytes = kernels::element_bytes(p.dtype);
   const int64_t stride = kernels::choose_padded_stride(p, forced_strategy.load()->choice);
   const int64_t copy_bytes = stride * bytes_per_column_of_b(p);
-  int64_t operand_bytes = sparse_bytes(p) + p.n * bytes_per_column_of_b(p);
+  const bool fits = copy_bytes <= std::min(operand_bytes / 8 * 7, kMostPaddedBytes);
+  const bool is_worth_panels = copy_bytes > launch.queue().l2_bytes && p.a.nnz >= 16 * p.a.cols;
+  if (!fits && is_worth_panels && p.n > 2 * kPanelStep) {
+    for (const kernels::Product& half : halves_of(p)) multiply_padded(half, operand_bytes, launch);
+    return;
+  }
   c10::DataPtr copy;
-  if (stride > 0 && copy_bytes <= std::min(operand_bytes / 8 * 7, kMostPaddedBytes)) {
+  if (stride > 0 && fits) {
     copy = launch.workspace(copy_bytes);
     kernels::pad_rows(p.b, matrices_of_b(p), p.a.cols, p.n, stride, bytes, copy.get(), launch.queue());
     p.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * stride, stride};
@@ -114,7 +127,7 @@ void multiply_repacked(const kernels::Product& p, int64_t width, const Launch& l
     kernels::repack(panel.b, matrices_of_b(p), p.a.cols, panel.n, kernels::element_bytes(p.dtype), copy.get(),
                     launch.queue());
     panel.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * panel.n, panel.n};
-    multiply_padded(panel, launch);
+    multiply_padded(panel, bytes_of_operands(panel), launch);
   }
 }
 
@@ -124,7 +137,8 @@ void multiply_untransposed(const Sparse& a, const Dense& b, const MmOptions& opt
   if (options.backend == MmBackend::Cusparse && cusparse_mm(a, b, options, out, launch)) return;
   const kernels::Product product = product_of(a, b, options, out);
   const int64_t width = columns_to_repack(product);
-  width > 0 ? multiply_repacked(product, width, launch) : multiply_padded(product, launch);
+  width > 0 ? multiply_repacked(product, width, launch)
+            : multiply_padded(product, bytes_of_operands(product), launch);
   launch.check();
 }
 

@@ -43,8 +43,7 @@ constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it 
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
 constexpr int kRowWeight = 2;      // The length of a row's end on the merge path.
 constexpr int kMaxRowsThreads = 1024;
-constexpr int kMostSkew = 32;   // Rows copes with a row of this many times the mean length.
-constexpr int kVerdicts = 128;  // The blocks that judge whether rows are even, and a byte for each.
+constexpr int kMostSkew = 32;  // Rows copes with a row of this many times the mean length.
 
 // The warps in a block of the Merge kernel for a vector: as many as have registers for two chunks of entries.
 // They use at most 32 KiB of shared memory, since the next carve-out would take 32 KiB more from L1.
@@ -52,28 +51,24 @@ constexpr int vector_warps(int element_bytes) {
   return element_bytes > 4 ? 12 : 16;
 }
 
-ATEN_CSR_HOST_DEVICE int64_t longest_usual_row(int64_t mean_row) {
-  return mean_row * 3 / 2 + 16;
-}
-
 // A kernel and its launch configuration.
 struct MmLaunch {
   MmKernel kernel;
   MmLanes lanes;
-  int group_log2;
+  int group_log2, last_group_log2;  // The last slab may be narrower than the others.
+  int team_log2;
   int64_t slabs, mean_row;
-  bool device_chooses;  // Both kernels are launched, and the device picks one: see mm_choice.cuh.
-  // The device judges by all rows, not by a sample. The caller then points `verdicts` at kVerdicts bytes.
-  bool needs_verdicts;
-  uint8_t* verdicts;
+  bool device_chooses;   // Both kernels are launched, and the device picks one: see mm_choice.cuh.
+  int64_t usual_spread;  // How far the length of a usual row may be from the mean.
 
-  // Merge: the lengths on the merge path of a group's work and of a block's (for a vector, a warp's).
-  int share, tile;
+  // Merge: the length on the merge path of a block's work (for a vector, a warp's).
+  int tile;
   int64_t tiles;    // Per matrix.
   bool cuts_first;  // Search for the tiles' borders once, in a launch of its own.
+  bool has_teams;   // Teams take the rows of a tile if those are even.
 
-  // Rows: threads per team and per block. A row longer than `long_row` is summed by the whole block.
-  int team_log2, threads;
+  // Rows: threads per block. A row longer than `long_row` is summed by the whole block.
+  int threads;
   int64_t long_row;
   int64_t row_blocks;  // Per slab.
   bool interleaves;    // Neighbouring rows, which may all be long, go to different blocks.

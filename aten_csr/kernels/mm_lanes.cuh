@@ -32,11 +32,16 @@ __device__ __forceinline__ T load_whole(const T* from) {
 // A block's place in a grid with `count` blocks for each slab. All blocks of a slab run before the next slab,
 // so that its columns of `b` stay in L2.
 struct BlockPlace {
-  unsigned index, slab, matrix;
+  unsigned index, matrix;
+  int64_t slab;  // Counted in slabs as wide as this one.
+  int group_log2;
 
-  __device__ __forceinline__ BlockPlace(unsigned count, unsigned slabs) {
-    const unsigned block = opaque(blockIdx.x), sweep = block / count;
-    index = block - sweep * count, matrix = sweep / slabs, slab = sweep - matrix * slabs;
+  __device__ __forceinline__ BlockPlace(unsigned count, const MmLaunch& config) {
+    const unsigned block = opaque(blockIdx.x), sweep = block / count, slabs = config.slabs;
+    index = block - sweep * count, matrix = sweep / slabs;
+    const unsigned own = sweep - matrix * slabs;
+    group_log2 = own + 1 == slabs ? config.last_group_log2 : config.group_log2;
+    slab = int64_t{own} << (config.group_log2 - group_log2);
   }
 };
 
@@ -88,9 +93,10 @@ struct Columns {
       using Whole = Bits<sizeof(results)>;
       if (p.packs_out) return store_streaming(reinterpret_cast<Whole*>(out), bit_cast<Whole>(results));
     }
+    // Without a running pointer, the compiler would hold every multiple of the stride.
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j) {
-      if (j < count) out[j * step * col_stride] = results[j];
+    for (int j = 0; j < kColumns; ++j, out += step * col_stride) {
+      if (j < count) *out = results[j];
     }
   }
 
@@ -221,6 +227,13 @@ struct Step {
     }
   }
 };
+
+// Gives each group of a team the sum of all of them. The whole warp calls it.
+template <typename Partial>
+__device__ __forceinline__ void merge_team(Partial& partial, int group_log2, int team_log2) {
+  for (int distance = 1 << group_log2; distance < 1 << team_log2; distance *= 2)
+    partial.merge(shuffle(partial, lane_id() ^ distance));
+}
 
 // Reads `count` entries from `first` on, of which this thread takes kBatch: `start`, `start + stride`, ...
 // Those past `count` get column 0. A bad column clears `valid`, and the whole batch then gets column 0.

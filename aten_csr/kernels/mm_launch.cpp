@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kLineBytes = 128, kSectorBytes = 32;
 constexpr int kLongRows = 20;  // The mean length from which a row is worth a team of its own.
+constexpr int kFewWaves = 4;   // Up to so many, tiles are sized to fill the last wave.
 
 bool is_real_sum(const Product& p) {
   return is_real_float(p.dtype) && !is_extreme(p.reduction);
@@ -58,27 +59,28 @@ bool is_fairly_dense(const Product& p) {
   return mean_row_of(p.a) >= 16 && p.a.cols <= most_skew * mean_row_of(p.a);
 }
 
-// Rows is up to twice as fast as Merge where rows are even and share columns, as in meshes and pruned
-// weights. On uneven rows it is up to three times as slow. So the device chooses, once the product outlasts
-// the extra launches. They take about 4 us, or 10 where the matrix is sparse enough to need verdicts.
+// Rows is up to twice as fast as Merge where long rows are even and share columns, as in pruned weights. On
+// uneven rows it is up to three times as slow. So the device chooses, once the product outlasts the extra
+// launches, which take about 4 us.
 MmChoice choose_kernel(const Product& p, const Queue& queue) {
   const Csr& a = p.a;
   if (!is_real_sum(p)) return {MmKernel::Merge};
   if (is_little(p)) return {MmKernel::Rows};
-  const int64_t mean_row = mean_row_of(a);
   const bool fills_device =
       a.batch * a.rows * ceil_div(threads_across(p), kWarp) >= 8 * queue.multiprocessors;
-  const bool may_share = mean_row >= kLongRows && (mean_row <= 40 || a.cols <= 4 * kMostSkew * mean_row);
-  const bool can_choose =
-      p.n > 1 && a.patterns() == 1 && packs_to_load(p) >= (is_fairly_dense(p) ? 6 << 20 : 24 << 20);
-  if (!fills_device || !(is_fairly_dense(p) || (may_share && can_choose))) return {MmKernel::Merge};
-  return {MmKernel::Rows, false, can_choose};
+  if (!fills_device || !is_fairly_dense(p)) return {MmKernel::Merge};
+  return {MmKernel::Rows, false, p.n > 1 && a.patterns() == 1 && packs_to_load(p) >= (6 << 20)};
 }
 
 // The rows of one large block stay in step, and share the most through L1.
 bool has_large_blocks(const Product& p) {
   return is_fairly_dense(p) && threads_across(p) >= 16 && mean_row_of(p.a) >= 64 &&
          packs_to_load(p) >= (6 << 20);
+}
+
+// The threads that cover what is left for the last slab.
+int last_group_log2(int64_t across, int group_log2) {
+  return ceil_log2((across - 1) % (1 << group_log2) + 1);
 }
 
 // The width of the slabs with the least cost. A slab costs its threads, with or without a column, plus a pass
@@ -94,14 +96,18 @@ int choose_group_log2(const Product& p, const MmLaunch& config, const Queue& que
                            (is_long_rowed || row_bytes(p) % kLineBytes == 0);
   const auto cost = [&](int log2) -> int64_t {
     const int64_t slabs = ceil_div(across, 1 << log2), width = 1 << log2;
-    // Large blocks run one to a multiprocessor, so their waves count.
-    if (config.kernel == MmKernel::Rows && has_large_blocks(p))
-      return ceil_div(p.a.batch * slabs * ceil_div(p.a.rows, kWarp), queue.multiprocessors) * (width + 5);
-    if (config.kernel == MmKernel::Rows && config.mean_row < 128) return slabs * (width + 3);
+    const int64_t threads = (slabs - 1) * width + (1 << last_group_log2(across, log2));
+    if (config.kernel == MmKernel::Rows) {
+      // Large blocks run one to a multiprocessor, so their waves count.
+      const int64_t waves = ceil_div(p.a.batch * slabs * ceil_div(p.a.rows, kWarp), queue.multiprocessors);
+      return has_large_blocks(p) ? waves * (threads + 3 * slabs) * kWarp / slabs : threads + 3 * slabs;
+    }
     // Slabs that split cache lines fetch and write those twice.
-    if (!keeps_lines) return slabs * (width + (is_long_rowed ? 8 : 16));
-    const bool outgrows_l2 = log2 > 3 && p.a.cols * kPackBytes * width > queue.l2_bytes;
-    return slabs * (width + (config.mean_row < 128 ? 2 : 0)) * (outgrows_l2 ? 2 : 1);
+    if (!keeps_lines) return threads + slabs * (is_long_rowed ? 8 : 16);
+    // Rows of this length may be a mesh's, which gain more from wide slabs than a graph's from narrow ones.
+    const bool may_be_mesh = is_long_rowed && config.mean_row <= 32 && p.a.cols * kLineBytes > queue.l2_bytes;
+    const bool outgrows_l2 = log2 > 3 && p.a.cols * kPackBytes * width > queue.l2_bytes && !may_be_mesh;
+    return (threads + (config.mean_row < 128 ? 2 * slabs : 0)) * (outgrows_l2 ? 2 : 1);
   };
   return std::min({3, 4, 5}, [&](int x, int y) { return cost(x) < cost(y); });
 }
@@ -117,11 +123,14 @@ void configure_rows(const Product& p, const Queue& queue, MmLaunch& config) {
   }
   // Entries of 16 bytes must fit the 48 KiB of shared memory that every device offers.
   const bool has_wide_entries = config.lanes == MmLanes::Spread || p.dtype == Dtype::Double;
-  const int64_t most_threads = has_large_blocks(p) ? kMaxRowsThreads >> has_wide_entries : kThreads;
+  // Narrow rows share little within a block, and small blocks end together more closely.
+  const bool is_narrow = config.device_chooses && threads_across(p, config.lanes) <= 8;
+  const int64_t most_threads =
+      has_large_blocks(p) ? kMaxRowsThreads >> has_wide_entries : kThreads >> is_narrow;
   config.threads =
       std::clamp<int64_t>(int64_t{1} << (ceil_log2(p.a.rows) + config.team_log2), 2 * kWarp, most_threads);
   config.row_blocks = ceil_div(p.a.rows, config.threads >> config.team_log2);
-  config.long_row = std::max<int64_t>(longest_usual_row(config.mean_row),
+  config.long_row = std::max<int64_t>(config.mean_row * 3 / 2 + 16,
                                       8 * kStepEntries << (config.team_log2 - config.group_log2));
 }
 
@@ -130,8 +139,9 @@ void configure_rows(const Product& p, const Queue& queue, MmLaunch& config) {
 int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
   // Wide entries and partial results must still fit the 48 KiB that every device offers.
   const int bytes = element_bytes(p.dtype);
-  const bool is_packed_half = config.lanes == MmLanes::Packed && bytes == 2;
-  const int most_tile = (bytes > 8 ? 3 : is_extreme(p.reduction) ? 6 : is_packed_half ? 12 : 8) * kThreads;
+  const bool takes_more =
+      config.lanes != MmLanes::Spread && (bytes == 2 || (bytes == 4 && config.group_log2 <= 3));
+  const int most_tile = (bytes > 8 ? 3 : is_extreme(p.reduction) ? 6 : takes_more ? 12 : 8) * kThreads;
   const int groups = kThreads >> config.group_log2, most = most_tile / groups - 1;
   const int resident_blocks =
       p.dtype == Dtype::Float && config.lanes != MmLanes::Spread && is_plain(p) ? 5 : 4;
@@ -139,9 +149,26 @@ int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
   const int64_t work = p.a.batch * config.slabs * (p.a.nnz + kRowWeight * p.a.rows);
   const int64_t waves = ceil_div(work, resident_groups * most);
   // An odd share spreads the groups over the banks of shared memory.
-  return waves > 4
+  return waves > kFewWaves
              ? most
              : std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
+}
+
+// In a tile of even rows, teams take a row each in turns. Their size is that with the fewest steps.
+void configure_teams(const Product& p, MmLaunch& config, bool has_many_tiles) {
+  const double row = static_cast<double>(p.a.nnz) / p.a.rows + kRowWeight;
+  const int rows = config.tile / row + 1;
+  const auto steps = [&](int log2) {
+    const int64_t per_turn = ceil_div(config.mean_row, kStepEntries << (log2 - config.group_log2)) + 1;
+    return ceil_div(rows, kThreads >> log2) * per_turn;
+  };
+  config.team_log2 = config.group_log2;
+  for (int log2 = config.group_log2 + 1; (1 << log2) <= kWarp; ++log2) {
+    if (steps(log2) < steps(config.team_log2)) config.team_log2 = log2;
+  }
+  // A slightly shorter tile spares a nearly empty last turn. Among few tiles, it could add a wave.
+  const int teams = kThreads >> config.team_log2, tile = (rows / teams * teams - 1) * row;
+  if (has_many_tiles && tile >= config.tile * 0.85) config.tile = tile;
 }
 
 void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
@@ -151,9 +178,11 @@ void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
     config.tile =
         std::clamp<int64_t>(ceil_div(path, std::max<int64_t>(warps / p.a.batch, 1)), 2 * kWarp, 1 << 24);
   } else {
-    config.share = choose_share(p, config, queue);
-    config.tile = config.share * (kThreads >> config.group_log2);
-    config.cuts_first = p.a.batch * config.slabs * path > int64_t{16} * queue.multiprocessors * config.tile;
+    config.tile = choose_share(p, config, queue) * (kThreads >> config.group_log2);
+    const int64_t blocks_each = p.a.batch * config.slabs * path / config.tile / queue.multiprocessors;
+    config.cuts_first = blocks_each >= 16;
+    config.has_teams = config.lanes != MmLanes::Spread && config.mean_row >= 12 && config.mean_row <= 256;
+    if (config.has_teams) configure_teams(p, config, blocks_each > 5 * kFewWaves);
   }
   config.tiles = ceil_div(path, config.tile);
 }
@@ -164,11 +193,13 @@ MmLaunch configure_kernel(const Product& p, const MmChoice& choice, const Queue&
   config.lanes = choice.spread ? MmLanes::Spread : choose_lanes(p);
   config.device_chooses = choice.device_chooses;
   config.mean_row = mean_row_of(p.a);
-  config.needs_verdicts = choice.device_chooses && p.a.cols > kMostSkew * config.mean_row;
+  // The denser the matrix, the more Rows gains, and the less even its rows need be.
+  config.usual_spread = config.mean_row / (p.a.cols <= 12 * config.mean_row ? 2 : 4);
   // Where the device has not found the rows even, they may be sorted by length.
   config.interleaves = config.kernel == MmKernel::Rows && !choice.device_chooses;
   config.group_log2 = choose_group_log2(p, config, queue);
   config.slabs = ceil_div(threads_across(p, config.lanes), 1 << config.group_log2);
+  config.last_group_log2 = last_group_log2(threads_across(p, config.lanes), config.group_log2);
   (config.kernel == MmKernel::Rows ? configure_rows : configure_merge)(p, queue, config);
   return config;
 }
@@ -180,7 +211,7 @@ MmLaunch configure_mm(const Product& p, const Queue& queue, size_t spare_bytes, 
     choice = choose_kernel(p, queue);
     if (choice.device_chooses &&
         mm_workspace(p, configure_merge_after_rows(p, choice, queue)).bytes > spare_bytes)
-      choice = {is_fairly_dense(p) ? MmKernel::Rows : MmKernel::Merge};
+      choice.device_chooses = false;
   }
   choice.device_chooses &= p.n > 1;
   return configure_kernel(p, choice, queue);

@@ -1,10 +1,8 @@
-// The Merge kernel for a matrix `b`: a block takes one tile of the merge path, and each group an equal share
-// of it.
+// The Merge kernel for a matrix `b`: a block stages one tile of the merge path and multiplies it.
 #pragma once
 
 #include "aten_csr/kernels/mm_choice.cuh"
-#include "aten_csr/kernels/mm_lanes.cuh"
-#include "aten_csr/kernels/mm_tiles.cuh"
+#include "aten_csr/kernels/mm_walks.cuh"
 
 namespace aten_csr::kernels {
 
@@ -45,38 +43,6 @@ __device__ __forceinline__ Span load_row(const Csr& a, int64_t matrix, const Mer
   return span;
 }
 
-// A segmented scan over the groups' `tail`s, their partial results for the rows that they leave unfinished.
-// Returns what earlier groups hold of this group's `first_row`. Afterwards the last group's `tail` is the
-// whole block's part of its `last_row`. Overwrites `scratch`.
-template <typename Partial>
-__device__ __forceinline__ Partial carry_across_groups(Partial& tail, int first_row, int last_row,
-                                                       int group_log2, Partial* scratch) {
-  __shared__ int warp_rows[kThreads / kWarp];
-  const int group = 1 << group_log2, lane = lane_id(), warp = warp_id(), member = lane & (group - 1);
-  for (int distance = group; distance < kWarp; distance *= 2) {
-    const Partial other = shuffle(tail, lane - distance);
-    if (shuffle(last_row, lane - distance) == last_row && lane >= distance) tail.merge(other);
-  }
-  Partial carry = shuffle(tail, lane - group);
-  if (lane < group) carry = Partial::identity();
-  if (lane >= kWarp - group) scratch[warp * group + member] = tail;
-  if (lane == kWarp - 1) warp_rows[warp] = last_row;
-  __syncthreads();
-  Partial earlier = Partial::identity();
-  for (int w = warp - 1; w >= 0 && warp_rows[w] == first_row; --w) earlier.merge(scratch[w * group + member]);
-  carry.merge(earlier);
-  if (first_row == last_row) tail.merge(earlier);
-  return carry;
-}
-
-// What a block keeps in shared memory while it multiplies, to spare registers.
-template <typename Lanes>
-struct MergeShared {
-  typename Lanes::Partial heads[kThreads];  // A group's part of the first row that it finishes.
-  int64_t first_row;
-  int16_t group_rows[kThreads + 1];  // Where each group begins, counted from `first_row`.
-};
-
 // Reads and checks the tile's entries, and the ends of its rows, counted from its first entry. The whole
 // block calls it.
 template <typename Lanes>
@@ -108,58 +74,6 @@ __device__ __forceinline__ bool stage_tile(const Product& p, const MmLaunch& con
   return is_all_valid;
 }
 
-// Walks this group's share, and returns its part of the row that it leaves unfinished. A step runs on across
-// the ends of rows, so short rows keep as many loads in flight as long ones.
-template <bool kIsPlain, typename Lanes>
-__device__ __forceinline__ auto walk_share(const TypedProduct<typename Lanes::T>& p, const MmLaunch& config,
-                                           const Lanes& lanes, const MergeTile& tile,
-                                           const typename Lanes::Entry* entries, const int* ends,
-                                           MergeShared<Lanes>& shared) {
-  using T = typename Lanes::T;
-  const int group = threadIdx.x >> config.group_log2;
-  const int from = tile.lead + group * config.share, to = from + config.share;
-  const auto row_at = [&](int distance, int low, int high) {
-    return first_past(low, high, [&](int r) { return ends[r] + kRowWeight * (r + 1) > distance; });
-  };
-  const int first_row = row_at(from, 0, tile.rows);
-  const int last_row = row_at(to, first_row, smaller(tile.rows, first_row + config.share));
-  const int last_entry = smaller(to - kRowWeight * last_row, ends[last_row]);
-  if (threadIdx.x == 0) shared.first_row = tile.begin.row, shared.group_rows[0] = first_row;
-  if (threadIdx.x == group << config.group_log2) shared.group_rows[group + 1] = last_row;
-
-  T* out = kIsPlain ? opaque(p.out.template at<T>(lanes.matrix, tile.begin.row, lanes.first)) : nullptr;
-  int row = first_row, row_end = ends[row];
-  auto partial = Lanes::Partial::identity();
-  const auto end_row = [&] {
-    if (row == first_row) {
-      shared.heads[threadIdx.x] = partial;
-    } else if constexpr (!kIsPlain) {
-      lanes.write(p, tile.begin.row + row, partial);
-    } else if (lanes.count > 0) {
-      T results[Lanes::kColumns];
-#pragma unroll
-      for (int j = 0; j < Lanes::kColumns; ++j) results[j] = narrow<T>(partial.states[j]);
-      lanes.store(p, out + row * static_cast<uint32_t>(p.out.row_stride), results, 1);
-    }
-    partial = Lanes::Partial::identity();
-    row_end = ends[++row];
-  };
-#pragma unroll 1
-  for (int entry = smaller(from - kRowWeight * row, row_end); entry < last_entry; entry += kStepEntries) {
-    const Step<Lanes> step(lanes, entries + entry, last_entry - entry);
-    const auto bits_before = [&](int end) { return (1u << smaller(end - entry, kStepEntries)) - 1; };
-#pragma unroll 1
-    for (unsigned left = bits_before(last_entry);; end_row()) {
-      const unsigned chosen = left & bits_before(row_end);
-      step.add(partial, tile.begin.entry + entry, [&](int u) { return chosen >> u & 1; });
-      if ((left ^= chosen) == 0) break;
-    }
-  }
-#pragma unroll 1
-  while (row < last_row) end_row();
-  return partial;
-}
-
 template <typename Lanes, bool kIsPlain>
 constexpr int kMergeBlocks = sizeof(typename Lanes::State) > 4                        ? 2
                              : kIsPlain && Lanes::kIsAdjacent && Lanes::kColumns <= 4 ? 5
@@ -173,37 +87,41 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kMergeBlocks<Lanes, 
   using Partial = typename Lanes::Partial;
   __shared__ MergeShared<Lanes> shared;
   extern __shared__ uint4 staging[];
+  if (should_skip(p.a, config)) return exit_skipped();
   Partial tail;
   {
-    const BlockPlace at(config.tiles, config.slabs);
+    const BlockPlace at(config.tiles, config);
     Seam* seam = at.slab == 0 ? buffers.seams + (at.matrix * config.tiles + at.index) : nullptr;
-    if (should_skip(p.a, config)) {
-      if (threadIdx.x == 0 && seam != nullptr) *seam = Seam{};
-      return exit_skipped();
-    }
-    const Lanes lanes(p, at.matrix, at.slab, config.group_log2);
+    const Lanes lanes(p, at.matrix, at.slab, at.group_log2);
     const MergeTile tile = open_tile(p.a, config, buffers.cuts, at.matrix, at.index);
     if (!tile.valid) return refuse_tile(seam);
     // A tile holds rows or entries, so one buffer serves both.
     auto* entries = reinterpret_cast<typename Lanes::Entry*>(staging);
     int* ends = reinterpret_cast<int*>(entries + tile.entries + kStepEntries);
+    if (threadIdx.x == 0) {
+      shared.first_row = tile.begin.row, shared.saved = (at.matrix * config.tiles + at.index) * p.n;
+      shared.matrix = at.matrix, shared.slab = at.slab, shared.group_log2 = at.group_log2;
+    }
     if (!stage_tile(p, config, lanes, tile, entries, ends, seam)) return;
-    tail = walk_share<kIsPlain>(p, config, lanes, tile, entries, ends, shared);
+    const StagedTile<Lanes> staged{tile, entries, ends};
+    if constexpr (Lanes::kIsAdjacent) {
+      if (config.has_teams && has_even_rows(staged, config.team_log2))
+        return walk_rows<kIsPlain>(p, config.team_log2, at.group_log2, lanes, staged, shared, buffers);
+    }
+    tail = walk_share<kIsPlain>(p, config.tile, at.group_log2, lanes, staged, shared);
   }
   __syncthreads();
-  const BlockPlace at(config.tiles, config.slabs);
-  const Lanes lanes(p, at.matrix, at.slab, config.group_log2);
-  const int group = opaque(threadIdx.x) >> config.group_log2;
+  const Lanes lanes = shared.lanes(p);
+  const int group_log2 = shared.group_log2, group = opaque(threadIdx.x) >> group_log2;
   const int first_row = shared.group_rows[group], last_row = shared.group_rows[group + 1];
   Partial head =
-      carry_across_groups(tail, first_row, last_row, config.group_log2, reinterpret_cast<Partial*>(staging));
-  const int64_t saved = (at.matrix * config.tiles + at.index) * p.n;
+      carry_across_groups(tail, first_row, last_row, group_log2, reinterpret_cast<Partial*>(staging));
   if (last_row > first_row) {
     head.merge(shared.heads[threadIdx.x]);
     first_row > 0 ? lanes.write(p, shared.first_row + first_row, head)
-                  : lanes.save(buffers.heads + saved, head);
+                  : lanes.save(buffers.heads + shared.saved, head);
   }
-  if (group + 1 == kThreads >> config.group_log2) lanes.save(buffers.tails + saved, tail);
+  if (group + 1 == kThreads >> group_log2) lanes.save(buffers.tails + shared.saved, tail);
 }
 
 template <typename Lanes, bool kIsPlain>

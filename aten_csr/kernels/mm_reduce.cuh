@@ -75,9 +75,9 @@ struct Summing {
     if (p.c.data != nullptr) {
       const T* c = p.c.template at<T>(matrix, row, col);
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) {
+      for (int j = 0; j < kCount; ++j, c += step * p.c.col_stride) {
         if (j >= count) continue;
-        const State addend = widen(c[j * step * p.c.col_stride]);
+        const State addend = widen(*c);
         states[j] =
             kIsComplex<T> && !p.scales_c ? addend + states[j] : multiply_add(p.beta_value, addend, states[j]);
       }

@@ -50,9 +50,7 @@ __device__ __forceinline__ auto sum_chunks(const Product& p, const Lanes& lanes,
       __syncwarp();
     }
   }
-  for (int distance = 1 << group_log2; distance < team; distance *= 2) {
-    partial.merge(shuffle(partial, lane_id() ^ distance));
-  }
+  merge_team(partial, group_log2, team_log2);
   return partial;
 }
 
@@ -91,12 +89,13 @@ __global__ void __launch_bounds__(kMaxRowsThreads)
   extern __shared__ uint4 staging[];
   __shared__ unsigned long_teams[kMaxRowsThreads / kWarp];
   auto* slots = reinterpret_cast<typename Lanes::Entry*>(staging);
-  const int group_log2 = Lanes::kColumns == 1 ? 0 : config.group_log2;
+  const auto group_log2_at = [](const BlockPlace& at) { return Lanes::kColumns == 1 ? 0 : at.group_log2; };
   if (config.device_chooses) trigger_dependent_launch();
   if (should_skip(p.a, config)) return;
   bool valid = true, is_long;
   {
-    const BlockPlace at(config.row_blocks, config.slabs);
+    const BlockPlace at(config.row_blocks, config);
+    const int group_log2 = group_log2_at(at);
     const int64_t row = row_of_team(config, at.index, threadIdx.x);
     const Span span = row < p.a.rows ? row_span(p.a, at.matrix, row, valid) : Span{0, 0};
     is_long = span.size() > config.long_row;
@@ -113,7 +112,8 @@ __global__ void __launch_bounds__(kMaxRowsThreads)
   if (__syncthreads_or(is_long)) {
     for (int warp = 0; warp < blockDim.x / kWarp; ++warp) {
       for (unsigned left = long_teams[warp]; left != 0; left &= left - 1) {
-        const BlockPlace at(config.row_blocks, config.slabs);
+        const BlockPlace at(config.row_blocks, config);
+        const int group_log2 = group_log2_at(at);
         const Lanes lanes(p, at.matrix, at.slab, group_log2);
         const int64_t row = row_of_team(config, at.index, warp * kWarp + __ffs(left) - 1);
         const auto sum =

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "aten_csr/kernels/balance.cuh"
+#include "aten_csr/kernels/mm_choice.cuh"
 #include "aten_csr/kernels/mm_reduce.cuh"
 
 namespace aten_csr::kernels {
@@ -59,45 +60,57 @@ __device__ __forceinline__ Seam seam_of(const Csr& a, const MmLaunch& config, in
   return {tile.begin.row, (larger<int64_t>(row_begin, 0) + kRowWeight * tile.begin.row) / config.tile};
 }
 
+// Merges `count` states that lie `stride` apart. A hub has hundreds, so many are loaded at once.
+template <typename Reducer, typename State = typename Reducer::State>
+__device__ __forceinline__ State merge_run(State total, const State* states, int64_t count, int64_t stride) {
+  constexpr int kRunBytes = 96, kUnroll = kRunBytes / sizeof(State);
+#pragma unroll 1
+  for (; count > 2; count -= kUnroll) {
+    State loaded[kUnroll];
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u, states += stride) loaded[u] = u < count ? *states : Reducer::identity();
+#pragma unroll
+    for (int u = 1; u < kUnroll; ++u) loaded[0] = Reducer::merge(loaded[0], loaded[u]);
+    total = Reducer::merge(total, loaded[0]);
+  }
+#pragma unroll 1
+  for (; count > 0; --count, states += stride) total = Reducer::merge(total, *states);
+  return total;
+}
+
 // A warp finishes up to 32 columns of one seam's row. With fewer columns, the spare lanes split the tiles.
 template <typename Reducer>
 __global__ void __launch_bounds__(kThreads)
-    close_seams(const TypedProduct<typename Reducer::Element> p, int64_t tiles, int columns_log2,
+    close_seams(const TypedProduct<typename Reducer::Element> p, const MmLaunch config, int columns_log2,
                 const MergeBuffers<typename Reducer::State> buffers) {
   using T = typename Reducer::Element;
   using State = typename Reducer::State;
-  constexpr int kUnroll = 8;
-  const int64_t warp = grid_thread() / kWarp, strips = ceil_div(p.n, kWarp), flat_tile = warp / strips;
-  const int64_t col = warp % strips * kWarp + (lane_id() & ((1 << columns_log2) - 1));
-  const int64_t matrix = flat_tile / tiles, tile = flat_tile % tiles;
+  if (should_skip(p.a, config)) return exit_skipped();
   wait_for_primary();
-  if (matrix >= p.a.batch) return;
-  const Seam seam = buffers.seams[flat_tile];
-  if (seam.row < 0) return;
-
-  const int part = lane_id() >> columns_log2, parts = kWarp >> columns_log2;
-  State total[1] = {Reducer::identity()};
-  if (col < p.n) {
-    if (part == 0) total[0] = buffers.heads[flat_tile * p.n + col];
-    const State* tails = buffers.tails + matrix * tiles * p.n + col;
-    for (int64_t base = seam.first_tile + part; base < tile; base += kUnroll * parts) {
-      State loaded[kUnroll];
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        loaded[u] = base + u * parts < tile ? tails[(base + u * parts) * p.n] : Reducer::identity();
-      }
-#pragma unroll
-      for (int u = 1; u < kUnroll; ++u) loaded[0] = Reducer::merge(loaded[0], loaded[u]);
-      total[0] = Reducer::merge(total[0], loaded[0]);
+  const unsigned strips = ceil_div(p.n, kWarp), tiles = config.tiles, warps = p.a.batch * tiles * strips;
+  const int part = lane_id() >> columns_log2, parts_log2 = ceil_log2(kWarp) - columns_log2,
+            parts = 1 << parts_log2;
+#pragma unroll 1
+  for (unsigned warp = grid_thread() / kWarp; warp < warps; warp += grid_threads() / kWarp) {
+    const unsigned flat_tile = warp / strips, matrix = flat_tile / tiles, tile = flat_tile - matrix * tiles;
+    const int64_t col = int64_t{warp - flat_tile * strips} * kWarp + (lane_id() & ((1 << columns_log2) - 1));
+    const Seam seam = buffers.seams[flat_tile];
+    if (seam.row < 0) continue;
+    State total[1] = {Reducer::identity()};
+    if (col < p.n) {
+      if (part == 0) total[0] = buffers.heads[flat_tile * p.n + col];
+      const int64_t first = seam.first_tile + part;
+      total[0] = merge_run<Reducer>(total[0], buffers.tails + (matrix * tiles + first) * p.n + col,
+                                    (tile - first + parts - 1) >> parts_log2, parts * p.n);
     }
+    for (int distance = 1 << columns_log2; distance < kWarp; distance *= 2) {
+      total[0] = Reducer::merge(total[0], shuffle(total[0], lane_id() ^ distance));
+    }
+    if (part > 0 || col >= p.n) continue;
+    T result[1];
+    Reducer::finish(p, matrix, seam.row, col, 1, 1, total, result);
+    *p.out.template at<T>(matrix, seam.row, col) = result[0];
   }
-  for (int distance = 1 << columns_log2; distance < kWarp; distance *= 2) {
-    total[0] = Reducer::merge(total[0], shuffle(total[0], lane_id() ^ distance));
-  }
-  if (part > 0 || col >= p.n) return;
-  T result[1];
-  Reducer::finish(p, matrix, seam.row, col, 1, 1, total, result);
-  *p.out.template at<T>(matrix, seam.row, col) = result[0];
 }
 
 template <typename State>
@@ -114,8 +127,8 @@ void launch_close_seams(const TypedProduct<typename Reducer::Element>& p, const 
                         const MergeBuffers<typename Reducer::State>& buffers, const Queue& queue) {
   if (cudaPeekAtLastError() != cudaSuccess) return;  // No seam was written.
   const int64_t warps = p.a.batch * config.tiles * ceil_div(p.n, kWarp);
-  launch_dependent<close_seams<Reducer>>(ceil_div(warps * kWarp, kThreads), 0, queue, p, config.tiles,
-                                         ceil_log2(std::min<int64_t>(p.n, kWarp)), buffers);
+  launch_dependent<close_seams<Reducer>>(striding_grid(int64_t{grid_size(warps)} * kWarp, queue), 0, queue, p,
+                                         config, ceil_log2(std::min<int64_t>(p.n, kWarp)), buffers);
 }
 
 }  // namespace aten_csr::kernels

@@ -92,7 +92,7 @@ struct Gate<Op, condition, Result(Args...)> {
   }
 
   C10_NOINLINE static Result call_sparse(DispatchKeySet past_gate, const Args&... args) {
-    // It outlives the redispatch: PyTorch takes the GIL whenever a tensor gains or loses its second reference.
+    // Kept past the redispatch, since PyTorch takes the GIL to add or drop a tensor's second reference.
     const std::array<c10::IValue, sizeof...(Args)> arguments{c10::IValue(args)...};
     const Results results = pass_gate(Op::name, Op::overload_name, condition, arguments);
     if (results.empty()) return Op::redispatch(past_gate, args...);

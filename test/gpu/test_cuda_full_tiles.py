@@ -15,6 +15,10 @@ def mixed_rows(cols, dtype, index_dtype=torch.int64):
     longest = torch.tensor([0, 1, 3, 9, 60, 700]).repeat(20)
     lengths = (torch.rand(len(longest), 500) * (longest[:, None] + 1)).long().flatten()
     lengths[12_345] = 300_000
+    return with_random_columns(lengths, cols, dtype, index_dtype)
+
+
+def with_random_columns(lengths, cols, dtype, index_dtype):
     crow = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
     nnz = int(crow[-1])
     col, values = torch.randint(cols, (nnz,), device="cuda"), whole_numbers((nnz,), dtype, "cuda")
@@ -35,12 +39,28 @@ def expected_product(a, b, reduce="sum"):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex128], ids=str)
-@pytest.mark.parametrize("n", [1, 2, 16, 47, 128])
+@pytest.mark.parametrize("n", [1, 2, 16, 47, 128, 132])
 def test_sums(n, dtype, index_dtype):
     a, b = mixed_rows(5000, dtype, index_dtype), whole_numbers((5000, n), dtype, "cuda")
     expected = expected_product(a, b)
     for strategy in each_mm_strategy("cuda"):
         assert_equal(torch_csr.mm(a, b), expected, strategy)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [13, 27, 32, 200])
+def test_even_rows(length, dtype, index_dtype):
+    """Most tiles go to teams. Their neighbours, with a hub or with empty rows, do not."""
+    lengths = length + torch.randint(-1, 2, (3_000_000 // length,))
+    lengths[5000], lengths[7000:9000], lengths[::97] = 20_000, 0, 0
+    a = with_random_columns(lengths, 20_000, dtype, index_dtype)
+    for n in (2, 4, 16, 36, 47, 136, 264):
+        b, c = whole_numbers((20_000, n), dtype, "cuda"), whole_numbers((len(lengths), n), dtype, "cuda")
+        sums = expected_product(a, b.to(torch.promote_types(dtype, torch.float32)))
+        assert_equal(torch_csr.mm(a, b), sums.to(dtype), f"N={n}")
+        assert_equal(torch_csr.addmm(c, a, b, alpha=2), (2 * sums + c).to(dtype), f"N={n}")
+    batch = torch.stack([b[:, :40], -b[:, :40]])
+    assert_equal(torch_csr.mm(a, batch), torch.stack([sums[:, :40], -sums[:, :40]]).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -57,7 +77,7 @@ def test_fairly_dense_matrices(rows, skew):
     mask = torch.rand(rows, 3000, device="cuda") < chance
     dense = whole_numbers(mask.shape, torch.float64, "cuda") * mask
     a = torch_csr.from_dense(dense.float())
-    for n in (1, 16, 100):
+    for n in (1, 16, 36, 100, 132):
         b, x = whole_numbers((3000, n), device="cuda"), whole_numbers((rows, n), device="cuda")
         assert_equal(torch_csr.mm(a, b), (dense @ b.double()).float(), f"N={n}")
         assert_equal(torch_csr.sampled_mm(a, x, b.T).values(), (x.double() @ b.double().T)[mask].float(), f"N={n}")

@@ -1,4 +1,4 @@
-"""Products for which the device picks the kernel, from the lengths of the rows."""
+"""Products for which the device picks the method, from the lengths of the rows."""
 
 import pytest
 import torch
@@ -33,18 +33,15 @@ def test_the_kernel_follows_the_rows(even):
     assert torch.equal(results["auto"], results["merge"]) != even
 
 
-@pytest.mark.parametrize("flaw", [None, "one hub", "many outliers"])
-def test_a_mesh_goes_to_the_rows_kernel_unless_any_row_is_a_hub(flaw):
-    lengths = torch.full([50_000], 30)
-    if flaw == "one hub":
-        lengths[31_415] = 2000
-    if flaw == "many outliers":
-        lengths[::5] = 3
+@pytest.mark.parametrize("even", [True, False])
+def test_teams_take_whole_rows_where_those_are_even(even):
+    """Ones that are added singly to 2**24 are lost, so the result tells which rows were cut."""
+    lengths = torch.tensor([30, 30, 30, 30] if even else [5, 5, 5, 105]).repeat(50_000)
     crow = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
-    a, b = matrix(crow, torch.randn(int(crow[-1]), device="cuda")), torch.randn(COLS, 128, device="cuda")
-    results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
-    assert torch.equal(results["auto"], results["merge"]) == (flaw is not None)
-    torch.testing.assert_close(results["auto"], results["merge"], rtol=1e-4, atol=1e-3)
+    values = torch.ones(int(crow[-1]), device="cuda").index_fill_(0, crow[:-1], 2**24)
+    result = torch_csr.mm(matrix(crow, values), torch.ones(COLS, 128, device="cuda"))
+    # A tile has over 60 rows. Teams cut one of them, and equal shares eight.
+    assert (float(result.ne(2**24).float().mean()) < 1 / 30) == even
 
 
 @pytest.mark.parametrize("rows", [4000, 40_000])

@@ -83,6 +83,13 @@ def test_a_padded_copy_and_the_workspace_are_smaller_than_the_operands(n, length
     assert workspace(lambda: torch_csr.mm(a, b)) < b.nbytes + sum(t.nbytes for t in parts(a))
 
 
+def test_an_operand_too_large_to_copy_is_padded_in_panels():
+    a = from_lengths([20] * 100_000, 100_000, index_dtype=torch.int32, device="cuda")
+    b = whole_numbers((100_000, 401), device="cuda")
+    assert b.nbytes / 3 < workspace(lambda: torch_csr.mm(a, b)) < b.nbytes * 3 / 4
+    assert_equal(torch_csr.mm(a, b), a @ b)
+
+
 def test_a_broadcast_operand_is_not_padded():
     """The gradient of a sum is one."""
     a, b = from_lengths([50] * 20_000, 20_000, device="cuda"), torch.ones(1, 1, device="cuda").expand(20_000, 128)

@@ -69,6 +69,14 @@ def test_products(device, dtype, index_dtype):
             assert_equal(torch_csr.addmm(c.to(device), matrix, b.to(device)), expected, f"{strategy}: N={n}")
 
 
+@pytest.mark.parametrize(("dtype", "index_dtype"), TYPES, ids=["float32", "bfloat16"])
+def test_products_of_even_rows(device, dtype, index_dtype):
+    a = from_lengths([27] * 20_000 + [0, 900, 27], 2600, dtype=dtype, index_dtype=index_dtype)
+    for n in (8, 136):
+        b = whole_numbers((2600, n), dtype)
+        assert_equal(torch_csr.mm(convert(a, device), b.to(device)), (densify(a).float() @ b.float()).to(dtype))
+
+
 def test_other_products(device):
     a, batch = from_lengths(LENGTHS, 2600), skewed_batch(2)
     matrix = convert(a, device)
@@ -118,7 +126,7 @@ def test_sparse_products(device, index_dtype):
 
 @pytest.mark.parametrize(("dtype", "index_dtype"), TYPES, ids=["float32", "bfloat16"])
 def test_schedules(device, dtype, index_dtype):
-    a = from_lengths(LENGTHS, 2600, dtype=dtype, index_dtype=index_dtype)
+    a = from_lengths([2600] * 6 + LENGTHS, 2600, dtype=dtype, index_dtype=index_dtype)
     (crow, col, values), (rows, cols) = parts(convert(a, device)), a.shape
     schedule = row_order.schedule(crow, torch.randperm(rows).to(device))
     for width in (27, 47, 260):
