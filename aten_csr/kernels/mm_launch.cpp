@@ -1,5 +1,6 @@
 // The tuning rules of the product. They look at sizes and alignment alone, never at the indices.
 #include <algorithm>
+#include <cmath>
 
 #include "aten_csr/kernels/mm.h"
 
@@ -154,21 +155,23 @@ int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
              : std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
 }
 
-// In a tile of even rows, teams take a row each in turns. Their size is that with the fewest steps.
+// In a tile of even rows, teams take a row each in turns. Of the sizes that keep them busy, the one with the
+// fewest steps for a row is chosen.
 void configure_teams(const Product& p, MmLaunch& config, bool has_many_tiles) {
   const double row = static_cast<double>(p.a.nnz) / p.a.rows + kRowWeight;
-  const int rows = config.tile / row + 1;
-  const auto steps = [&](int log2) {
-    const int64_t per_turn = ceil_div(config.mean_row, kStepEntries << (log2 - config.group_log2)) + 1;
-    return ceil_div(rows, kThreads >> log2) * per_turn;
-  };
-  config.team_log2 = config.group_log2;
-  for (int log2 = config.group_log2 + 1; (1 << log2) <= kWarp; ++log2) {
-    if (steps(log2) < steps(config.team_log2)) config.team_log2 = log2;
+  const int full_tile = config.tile;
+  double fewest_steps = 0;
+  for (int log2 = config.group_log2; (1 << log2) <= kWarp; ++log2) {
+    // A slightly shorter tile spares a nearly empty last turn. Among few tiles, it could add a wave.
+    const int teams = kThreads >> log2,
+              shorter = (static_cast<int>(full_tile / row + 1) / teams * teams - 1) * row;
+    const int tile = has_many_tiles && shorter >= full_tile * 0.85 ? shorter : full_tile;
+    const int rows = std::ceil(tile / row), turns = rows / teams + 1;
+    const double steps =
+        turns * (ceil_div(config.mean_row, kStepEntries << (log2 - config.group_log2)) + 1.) / rows;
+    if (turns * teams > 1.5 * tile / row || (config.has_teams && steps >= fewest_steps)) continue;
+    config.has_teams = true, config.team_log2 = log2, config.tile = tile, fewest_steps = steps;
   }
-  // A slightly shorter tile spares a nearly empty last turn. Among few tiles, it could add a wave.
-  const int teams = kThreads >> config.team_log2, tile = (rows / teams * teams - 1) * row;
-  if (has_many_tiles && tile >= config.tile * 0.85) config.tile = tile;
 }
 
 void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
@@ -181,8 +184,8 @@ void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
     config.tile = choose_share(p, config, queue) * (kThreads >> config.group_log2);
     const int64_t blocks_each = p.a.batch * config.slabs * path / config.tile / queue.multiprocessors;
     config.cuts_first = blocks_each >= 16;
-    config.has_teams = config.lanes != MmLanes::Spread && config.mean_row >= 12 && config.mean_row <= 256;
-    if (config.has_teams) configure_teams(p, config, blocks_each > 5 * kFewWaves);
+    if (config.lanes != MmLanes::Spread && config.mean_row >= 12 && config.mean_row <= 256)
+      configure_teams(p, config, blocks_each > 5 * kFewWaves);
   }
   config.tiles = ceil_div(path, config.tile);
 }

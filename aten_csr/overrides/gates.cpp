@@ -65,7 +65,7 @@ bool mm_formula_fails(Arguments arguments) {
 }
 
 Results pass_gate(const char* name, const char* overload, Condition* condition, Arguments arguments) {
-  if (!has_plain_arguments(arguments) || !condition(arguments) || is_on_other_gpu(arguments)) return {};
+  if (!has_plain_arguments(arguments) || is_on_other_gpu(arguments) || !condition(arguments)) return {};
   const c10::OperatorName op(name, overload);
   Results results = call_route(op, arguments);
   if (!results.empty()) count_hit(op);

@@ -277,10 +277,14 @@ def test_operators(device):
             operator(*args, schedule[:5])
 
 
-@pytest.mark.parametrize("hubs", [(9827, 1, 1), (3277, 3276, 3276)], ids=["fewer pieces", "more pieces"])
-def test_indices_that_change(device, hubs):
+@pytest.mark.parametrize("grows", [False, True], ids=["fewer pieces", "more pieces"])
+def test_indices_that_change(device, grows):
     """`refresh` rewrites the plans in place, for a CUDA graph that holds them. Without it they are dropped."""
-    m, other = matrix(device, hubs=(9000, 700, 129)).prepare(optimize=True), matrix(device, hubs=hubs)
+    few, many = matrix(device, hubs=(9827, 1, 1)), matrix(device, hubs=(9000, 700, 129))
+    items = lambda a: len(row_order.work_items(a.crow_indices(), torch.arange(ROWS, device=device)))
+    assert items(few) < items(many)
+    m, other = (few, many) if grows else (many, few)
+    m, original = m.prepare(optimize=True), m.crow_indices().clone()
     given = [x.detach() for x in leaves(m)]
     run = lambda a: (*step(a, *given), a.with_values(given[0]).T @ given[2])
     found = run(m)
@@ -295,7 +299,7 @@ def test_indices_that_change(device, hubs):
         assert_close(found, run(other), rtol=0, atol=0)
     assert m._pattern.has_row_order
     assert_close(run(m), run(other), rtol=0, atol=0)
-    m.crow_indices().copy_(indices()[0])
+    m.crow_indices().copy_(original)
     assert_close(run(m), run(without_plans(m)), rtol=0, atol=0)
     assert not m._pattern.has_row_order
 

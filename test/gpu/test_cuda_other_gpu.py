@@ -30,7 +30,7 @@ def program(device):
     (product.sum() + a.to_dense().sum()).backward()
     c = a.detach()
     results = [product, a.grad, b.grad, x + c, c + c, c * c, c.sin(), c[1], c.to_sparse_csc(), c @ x[0]]
-    results += [x[None] @ c.t()]
+    results += [x[None] @ c.t(), a * a]
     return [result.detach().to_dense().cpu() for result in results]
 
 torch_csr.enable()

@@ -74,7 +74,9 @@ def test_products_of_even_rows(device, dtype, index_dtype):
     a = from_lengths([27] * 20_000 + [0, 900, 27], 2600, dtype=dtype, index_dtype=index_dtype)
     for n in (8, 136):
         b = whole_numbers((2600, n), dtype)
-        assert_equal(torch_csr.mm(convert(a, device), b.to(device)), (densify(a).float() @ b.float()).to(dtype))
+        matrix, expected = convert(a, device), (densify(a).float() @ b.float()).to(dtype)
+        for strategy in each_mm_strategy(device):
+            assert_equal(torch_csr.mm(matrix, b.to(device)), expected, f"{strategy}: N={n}")
 
 
 def test_other_products(device):
