@@ -50,7 +50,7 @@ def test_sums(n, dtype, index_dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("length", [13, 27, 32, 200])
 def test_even_rows(length, dtype, index_dtype):
-    """Where the width allows, most tiles go to teams. Those with a hub or with empty rows do not."""
+    """Where the width and the length allow, most tiles go to teams. Those with a hub do not."""
     lengths = length + torch.randint(-1, 2, (3_000_000 // length,))
     lengths[5000], lengths[7000:9000], lengths[::97] = 20_000, 0, 0
     a = with_random_columns(lengths, 20_000, dtype, index_dtype)
