@@ -43,7 +43,6 @@ constexpr int kStepEntries = 4;    // Rows of `b` that a thread loads before it 
 constexpr int kVectorEntries = 8;  // The same for a vector, whose elements are small.
 constexpr int kRowWeight = 2;      // The length of a row's end on the merge path.
 constexpr int kMaxRowsThreads = 1024;
-constexpr int kMostSkew = 32;  // Rows copes with a row of this many times the mean length.
 
 // The warps in a block of the Merge kernel for a vector: as many as have registers for two chunks of entries.
 // They use at most 32 KiB of shared memory, since the next carve-out would take 32 KiB more from L1.

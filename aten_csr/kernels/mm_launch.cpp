@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kLineBytes = 128, kSectorBytes = 32;
 constexpr int kLongRows = 20;  // The mean length from which a row is worth a team of its own.
+constexpr int kMostSkew = 32;  // Rows copes with a row of this many times the mean length.
 constexpr int kFewWaves = 4;   // Up to so many, tiles are sized to fill the last wave.
 
 bool is_real_sum(const Product& p) {

@@ -207,35 +207,34 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int member = threadIdx.x % kChunkEntries;
   const auto* x = reinterpret_cast<const uint4*>(p.x.at<T>(0, in_range(row, p.a.rows) ? row : 0));
   const auto* y = static_cast<const uint4*>(p.y.data);
-  for_each_chunk<T, kChunkEntries, false>(
-      p.a, schedule, item, [&](const Entries& chunk, uint32_t first, int size) {
-        const uint32_t own_offset[1] = {chunk.cols[0] * row_packs};
-        uint32_t offsets[kChunkEntries];
+  const auto sample = [&](const Entries& chunk, uint32_t first, int size) {
+    const uint32_t own_offset[1] = {chunk.cols[0] * row_packs};
+    uint32_t offsets[kChunkEntries];
 #pragma unroll
-        for (int u = 0; u < kChunkEntries; ++u) offsets[u] = Entries::share(own_offset, u);
-        float dots[kChunkEntries] = {};
+    for (int u = 0; u < kChunkEntries; ++u) offsets[u] = Entries::share(own_offset, u);
+    float dots[kChunkEntries] = {};
 #pragma unroll 1
-        for (int pack = member; pack < packs && size > 0; pack += kChunkEntries) {
-          const WidePack<T> left = unpack<T>(__ldg(x + pack));
+    for (int pack = member; pack < packs && size > 0; pack += kChunkEntries) {
+      const WidePack<T> left = unpack<T>(__ldg(x + pack));
 #pragma unroll
-          for (int u = 0; u < kChunkEntries; ++u) {  // An absent entry reads column 0, and is not written.
-            const WidePack<T> right = unpack<T>(__ldg(y + (offsets[u] + pack)));
+      for (int u = 0; u < kChunkEntries; ++u) {  // An absent entry reads column 0, and is not written.
+        const WidePack<T> right = unpack<T>(__ldg(y + (offsets[u] + pack)));
 #pragma unroll
-            for (int j = 0; j < Pack<T>::kSize; ++j) dots[u] = fmaf(left.items[j], right.items[j], dots[u]);
-          }
-        }
+        for (int j = 0; j < Pack<T>::kSize; ++j) dots[u] = fmaf(left.items[j], right.items[j], dots[u]);
+      }
+    }
     // Each exchange halves the sums that a thread holds.
 #pragma unroll
-        for (int half = kChunkEntries / 2; half > 0; half /= 2) {
+    for (int half = kChunkEntries / 2; half > 0; half /= 2) {
 #pragma unroll
-          for (int u = 0; u < half; ++u) {
-            const float low = dots[u], high = dots[u + half];
-            dots[u] =
-                (member & half ? high : low) + __shfl_xor_sync(kAllLanes, member & half ? low : high, half);
-          }
-        }
-        if (member < size) static_cast<T*>(p.out)[first + member] = narrow<T>(dots[0]);
-      });
+      for (int u = 0; u < half; ++u) {
+        const float low = dots[u], high = dots[u + half];
+        dots[u] = (member & half ? high : low) + __shfl_xor_sync(kAllLanes, member & half ? low : high, half);
+      }
+    }
+    if (member < size) static_cast<T*>(p.out)[first + member] = narrow<T>(dots[0]);
+  };
+  for_each_chunk<T, kChunkEntries, false>(p.a, schedule, item, sample);
 }
 
 // A large block finds more in L1, but waits longer for its last item. Long rows are worth that.
