@@ -133,8 +133,8 @@ Dense repack(const Dense& x, const Launch& launch) {
   Dense copy = Dense::contiguous(launch.empty({matrices, x.rows, x.cols}, x.data.scalar_type()), x.batch,
                                  x.rows, x.cols);
   if (matrices == 1) copy.batch_stride = 0;
-  kernels::repack(strided_of(x), matrices, x.rows, x.cols, x.data.element_size(),
-                  copy.data.mutable_data_ptr(), launch.queue());
+  kernels::repack(strided_of(x), matrices, x.rows, x.cols, x.data.element_size(), mutable_strided_of(copy),
+                  launch.queue());
   launch.check();
   return copy;
 }

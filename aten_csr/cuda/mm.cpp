@@ -32,6 +32,9 @@ std::atomic<const Strategy*> forced_strategy{&kAutomatic};
 
 // Less scratch memory than this is not worth a second pass over the entries.
 constexpr int64_t kFreeBytes = 1 << 20;
+constexpr int64_t kFreeRepackBytes = 32 << 20;  // Each further panel takes up to five launches.
+// Fewer scattered accesses take less time than the launch of a copy.
+constexpr int64_t kLeastRepackedReads = 3 << 20, kLeastRepackedWrites = 3 << 19;
 constexpr int64_t kMostPaddedBytes = int64_t{1} << 34;
 constexpr int64_t kPanelStep = 32;
 
@@ -88,7 +91,7 @@ void multiply(const kernels::Product& p, int64_t spare_bytes, const Launch& laun
 // operands, which may take panels.
 void multiply_padded(kernels::Product p, int64_t operand_bytes, const Launch& launch) {
   const int bytes = kernels::element_bytes(p.dtype);
-  const int64_t stride = kernels::choose_padded_stride(p, forced_strategy.load()->choice);
+  const int64_t stride = kernels::choose_padded_stride(p, launch.queue(), forced_strategy.load()->choice);
   const int64_t copy_bytes = stride * bytes_per_column_of_b(p);
   const bool fits = copy_bytes <= std::min(operand_bytes / 8 * 7, kMostPaddedBytes);
   const bool is_worth_panels = copy_bytes > launch.queue().l2_bytes && p.a.nnz >= 16 * p.a.cols;
@@ -107,27 +110,60 @@ void multiply_padded(kernels::Product p, int64_t operand_bytes, const Launch& la
   multiply(p, std::max(kFreeBytes, operand_bytes / 2), launch);
 }
 
-// How many columns of `b` to copy to row-major order at a time, or 0 to read it as it is. Column-major reads
-// are uncoalesced, so the copy pays if rows are reused. Panels bound its memory.
-int64_t columns_to_repack(const kernels::Product& p) {
-  if (p.b.col_stride <= 1 || p.b.row_stride == 0 || p.a.nnz == 0 || p.a.nnz < p.a.cols) return 0;
-  const int64_t column_bytes = bytes_per_column_of_b(p);
-  const int64_t bytes = p.n * column_bytes;
-  const int64_t budget = std::max(bytes / 8, std::min(sparse_bytes(p), std::max(bytes / 4, kFreeBytes)));
-  const int64_t fitting = budget / column_bytes, pack = kernels::kPackBytes / kernels::element_bytes(p.dtype);
-  if (fitting >= p.n) return p.n;
-  if (budget < kFreeBytes / 4) return 0;
-  return fitting - fitting % (fitting >= kPanelStep ? kPanelStep : pack);
+// The kernels read and write a column-major matrix an element at a time, so it goes through a row-major copy
+// where that pays. Panels bound the copies' memory.
+struct Repacking {
+  int64_t b_bytes = 0, out_bytes = 0;  // Of one column of each copy. 0 if there is no such copy.
+  int64_t width = 0;                   // Of a panel. 0 if nothing is copied.
+};
+
+// The copies may take this much, and the product of a panel as much again.
+int64_t repacking_budget(const kernels::Product& p) {
+  return std::max(kFreeRepackBytes, bytes_of_operands(p) / 2);
 }
 
-void multiply_repacked(const kernels::Product& p, int64_t width, const Launch& launch) {
-  const c10::DataPtr copy = launch.workspace(width * bytes_per_column_of_b(p));
-  for (int64_t first = 0; first < p.n; first += width) {
-    kernels::Product panel = panel_of(p, first, width);
-    kernels::repack(panel.b, matrices_of_b(p), p.a.cols, panel.n, kernels::element_bytes(p.dtype), copy.get(),
-                    launch.queue());
-    panel.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * panel.n, panel.n};
-    multiply_padded(panel, bytes_of_operands(panel), launch);
+int64_t panel_width(const kernels::Product& p, int64_t column_bytes) {
+  const int64_t fitting = repacking_budget(p) / column_bytes;
+  const int64_t step =
+      fitting >= kPanelStep ? kPanelStep : kernels::kPackBytes / kernels::element_bytes(p.dtype);
+  return fitting >= p.n ? p.n : fitting / step * step;
+}
+
+Repacking choose_repacking(const kernels::Product& p) {
+  const int64_t rows = p.a.batch * p.a.rows;
+  const bool repacks_b = p.b.col_stride > 1 && p.b.row_stride != 0 && p.a.nnz >= p.a.cols &&
+                         p.a.batch * p.a.nnz * p.n >= kLeastRepackedReads;
+  const int64_t b_bytes = repacks_b ? bytes_per_column_of_b(p) : 0;
+  if (p.out.col_stride > 1 && p.out.row_stride == 1 && rows * p.n >= kLeastRepackedWrites) {
+    const int64_t out_bytes = rows * kernels::element_bytes(p.dtype),
+                  width = panel_width(p, b_bytes + out_bytes);
+    // Narrower panels leave too much of the transposing kernel idle.
+    if (width >= kPanelStep / 2) return {b_bytes, out_bytes, width};
+  }
+  return {b_bytes, 0, repacks_b ? panel_width(p, b_bytes) : 0};
+}
+
+kernels::Strided transposed(kernels::Strided x) {
+  std::swap(x.row_stride, x.col_stride);
+  return x;
+}
+
+void multiply_repacked(const kernels::Product& p, const Repacking& copies, const Launch& launch) {
+  const int bytes = kernels::element_bytes(p.dtype);
+  const c10::DataPtr b = launch.workspace(copies.width * copies.b_bytes);
+  const c10::DataPtr out = launch.workspace(copies.width * copies.out_bytes);
+  for (int64_t first = 0; first < p.n; first += copies.width) {
+    const kernels::Product given = panel_of(p, first, copies.width);
+    kernels::Product panel = given;
+    if (b) {
+      panel.b = {b.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * panel.n, panel.n};
+      kernels::repack(given.b, matrices_of_b(p), p.a.cols, panel.n, bytes, panel.b, launch.queue());
+    }
+    if (out) panel.out = {out.get(), p.a.rows * panel.n, panel.n};
+    multiply_padded(panel, repacking_budget(p), launch);
+    if (out)
+      kernels::repack(transposed(panel.out), p.a.batch, panel.n, p.a.rows, bytes, transposed(given.out),
+                      launch.queue());
   }
 }
 
@@ -136,9 +172,9 @@ void multiply_untransposed(const Sparse& a, const Dense& b, const MmOptions& opt
   const Launch launch(out.data);
   if (options.backend == MmBackend::Cusparse && cusparse_mm(a, b, options, out, launch)) return;
   const kernels::Product product = product_of(a, b, options, out);
-  const int64_t width = columns_to_repack(product);
-  width > 0 ? multiply_repacked(product, width, launch)
-            : multiply_padded(product, bytes_of_operands(product), launch);
+  const Repacking copies = choose_repacking(product);
+  copies.width > 0 ? multiply_repacked(product, copies, launch)
+                   : multiply_padded(product, bytes_of_operands(product), launch);
   launch.check();
 }
 

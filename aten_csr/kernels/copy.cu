@@ -7,7 +7,7 @@ namespace {
 // A block transposes a square tile through shared memory, so that both reads and writes are coalesced.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    repack_kernel(const Strided x, int64_t rows, int64_t cols, T* out) {
+    repack_kernel(const Strided x, int64_t rows, int64_t cols, const Strided out) {
   __shared__ T square[kWarp][kWarp + 1];
   const unsigned across = ceil_div(cols, kWarp), down = ceil_div(rows, kWarp);
   const int64_t col = int64_t{blockIdx.x % across} * kWarp, row = int64_t{blockIdx.x / across % down} * kWarp;
@@ -22,8 +22,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int step = 0; step < kWarp; step += kThreads / kWarp) {
     const int i = step + warp_id();
-    if (row + i < rows && col + lane < cols)
-      out[(matrix * rows + row + i) * cols + col + lane] = square[lane][i];
+    if (row + i < rows && col + lane < cols) *out.at<T>(matrix, row + i, col + lane) = square[lane][i];
   }
 }
 
@@ -62,11 +61,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int bytes, void* out,
+void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int bytes, const Strided& out,
             const Queue& queue) {
   const unsigned blocks = grid_size(batch * ceil_div(rows, kWarp) * ceil_div(cols, kWarp));
   dispatch_bits(bytes, [&](auto bits) {
-    repack_kernel<<<blocks, kThreads, 0, queue.stream>>>(x, rows, cols, static_cast<decltype(bits)*>(out));
+    repack_kernel<decltype(bits)><<<blocks, kThreads, 0, queue.stream>>>(x, rows, cols, out);
   });
 }
 

@@ -5,8 +5,8 @@
 
 namespace aten_csr::kernels {
 
-// Copies `x` into contiguous [batch, rows, cols]. Fastest when `x` is column-major.
-void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int bytes, void* out,
+// Copies `x` into `out`. Fastest when `x` is column-major and `out` row-major.
+void repack(const Strided& x, int64_t batch, int64_t rows, int64_t cols, int bytes, const Strided& out,
             const Queue& queue);
 
 // Copies `x` into [batch, rows, stride], with zeros past `cols`. A row of `out` is a whole number of packs.

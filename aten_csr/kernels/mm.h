@@ -83,7 +83,7 @@ struct MmChoice {
 MmLaunch configure_mm(const Product& product, const Queue& queue, size_t spare_bytes, MmChoice forced = {});
 
 // The row stride, in elements, of a padded copy of `b` that would speed up the product. 0 if none would.
-int64_t choose_padded_stride(const Product& product, MmChoice forced = {});
+int64_t choose_padded_stride(const Product& product, const Queue& queue, MmChoice forced = {});
 
 // The second launch, where the first has `device_chooses`.
 MmLaunch configure_merge_after_rows(const Product& product, MmChoice forced, const Queue& queue);

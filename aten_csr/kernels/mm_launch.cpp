@@ -33,6 +33,11 @@ int64_t packs_to_load(const Product& p) {
   return p.a.batch * p.a.nnz * threads_across(p);
 }
 
+// Three more launches take about 4 us.
+bool outlasts_launches(const Product& p) {
+  return packs_to_load(p) >= (6 << 20);
+}
+
 // All but Spread keep 32-bit offsets into `b`.
 MmLanes choose_lanes(const Product& p) {
   if (!is_real_sum(p)) return MmLanes::Spread;
@@ -61,23 +66,28 @@ bool is_fairly_dense(const Product& p) {
   return mean_row_of(p.a) >= 16 && p.a.cols <= most_skew * mean_row_of(p.a);
 }
 
+// A square matrix this sparse is most likely a graph, for which the device would choose Merge.
+bool may_be_sparse_weight(const Csr& a) {
+  return a.rows != a.cols && mean_row_of(a) >= 16 && a.cols <= 4 * kMostSkew * mean_row_of(a);
+}
+
 // Rows is up to twice as fast as Merge where long rows are even and share columns, as in pruned weights. On
-// uneven rows it is up to three times as slow. So the device chooses, once the product outlasts the extra
-// launches, which take about 4 us.
+// uneven rows it is up to three times as slow. So the device chooses, if the product is long enough.
 MmChoice choose_kernel(const Product& p, const Queue& queue) {
   const Csr& a = p.a;
   if (!is_real_sum(p)) return {MmKernel::Merge};
   if (is_little(p)) return {MmKernel::Rows};
   const bool fills_device =
       a.batch * a.rows * ceil_div(threads_across(p), kWarp) >= 8 * queue.multiprocessors;
-  if (!fills_device || !is_fairly_dense(p)) return {MmKernel::Merge};
-  return {MmKernel::Rows, false, p.n > 1 && a.patterns() == 1 && packs_to_load(p) >= (6 << 20)};
+  const bool device_chooses = p.n > 1 && a.patterns() == 1 && outlasts_launches(p);
+  const bool suits_rows = is_fairly_dense(p) || (device_chooses && may_be_sparse_weight(a));
+  return fills_device && suits_rows ? MmChoice{MmKernel::Rows, false, device_chooses}
+                                    : MmChoice{MmKernel::Merge};
 }
 
 // The rows of one large block stay in step, and share the most through L1.
 bool has_large_blocks(const Product& p) {
-  return is_fairly_dense(p) && threads_across(p) >= 16 && mean_row_of(p.a) >= 64 &&
-         packs_to_load(p) >= (6 << 20);
+  return is_fairly_dense(p) && threads_across(p) >= 16 && mean_row_of(p.a) >= 64 && outlasts_launches(p);
 }
 
 // The threads that cover what is left for the last slab.
@@ -151,9 +161,14 @@ int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
   const int64_t work = p.a.batch * config.slabs * (p.a.nnz + kRowWeight * p.a.rows);
   const int64_t waves = ceil_div(work, resident_groups * most);
   // An odd share spreads the groups over the banks of shared memory.
-  return waves > kFewWaves
-             ? most
-             : std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
+  if (waves <= kFewWaves)
+    return std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
+  // Where columns lie near their rows, the resident tiles read a band of `b` as tall as they are. Shorter
+  // tiles keep it in L2.
+  const int64_t band = queue.l2_bytes / 2 / std::min<int64_t>(row_bytes(p), kPackBytes << config.group_log2);
+  if (p.a.cols <= band) return most;
+  return std::clamp<int64_t>(band * (p.a.nnz + kRowWeight * p.a.rows) / p.a.rows / resident_groups | 1,
+                             most * 5 / 8 | 1, most);
 }
 
 // In a tile of even rows, teams take a row each in turns. Of the sizes that keep them busy, the one with the
@@ -191,6 +206,14 @@ void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
   config.tiles = ceil_div(path, config.tile);
 }
 
+// A tall `b` stays in L2 only in narrow slabs, and those pay only if they split no cache lines. Shorter rows
+// do not repay the copy.
+bool gains_from_whole_lines(const Product& p, const Queue& queue) {
+  const int64_t stride_bytes = p.b.row_stride * element_bytes(p.dtype);
+  return stride_bytes % kLineBytes != 0 && stride_bytes > 2 * kLineBytes && row_bytes(p) >= kLineBytes &&
+         p.a.cols * 3 * kLineBytes > queue.l2_bytes && p.a.nnz > 32 * p.a.cols;
+}
+
 MmLaunch configure_kernel(const Product& p, const MmChoice& choice, const Queue& queue) {
   MmLaunch config{};
   config.kernel = *choice.kernel;
@@ -226,17 +249,18 @@ MmLaunch configure_merge_after_rows(const Product& p, MmChoice forced, const Que
 }
 
 // Spread takes up to twice as long as Packed, so a copy pays if its rows are read several times.
-int64_t choose_padded_stride(const Product& p, MmChoice forced) {
-  if (!is_real_sum(p) || forced.spread || p.n == 1 || p.a.nnz == 0 || p.b.row_stride == 0 ||
-      choose_lanes(p) != MmLanes::Spread)
-    return 0;
+int64_t choose_padded_stride(const Product& p, const Queue& queue, MmChoice forced) {
+  if (!is_real_sum(p) || forced.spread || p.n == 1 || p.a.nnz == 0 || p.b.row_stride == 0) return 0;
   const int64_t bytes = row_bytes(p), lines = round_up(bytes, kLineBytes);
+  if (gains_from_whole_lines(p, queue)) return lines / element_bytes(p.dtype);
+  if (choose_lanes(p) != MmLanes::Spread) return 0;
   const int64_t padded = bytes <= kPackBytes      ? kPackBytes
                          : lines * 4 <= bytes * 5 ? lines
                                                   : round_up(bytes, kSectorBytes);
   const double break_even = bytes <= kPackBytes ? 3 : element_bytes(p.dtype) == 2 ? 5 : 10;
   const double least_reads = break_even * padded / bytes;
-  const bool pays = p.a.nnz >= least_reads * p.a.cols && packs_to_load(p) >= (5 << 19) && !is_little(p);
+  const bool outlasts_copy = p.a.batch * p.a.nnz * (threads_across(p, MmLanes::Spread) + 2) >= (15 << 19);
+  const bool pays = p.a.nnz >= least_reads * p.a.cols && outlasts_copy && !is_little(p);
   return pays || forced.kernel ? padded / element_bytes(p.dtype) : 0;
 }
 

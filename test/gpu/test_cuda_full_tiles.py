@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support.checks import assert_equal, each_mm_strategy
-from support.matrices import csr, entry_rows, whole_numbers
+from support.large import expected_product, with_random_columns
+from support.matrices import csr, whole_numbers
 
 import torch_csr
 
@@ -16,26 +17,6 @@ def mixed_rows(cols, dtype, index_dtype=torch.int64):
     lengths = (torch.rand(len(longest), 500) * (longest[:, None] + 1)).long().flatten()
     lengths[12_345] = 300_000
     return with_random_columns(lengths, cols, dtype, index_dtype)
-
-
-def with_random_columns(lengths, cols, dtype, index_dtype):
-    crow = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
-    nnz = int(crow[-1])
-    col, values = torch.randint(cols, (nnz,), device="cuda"), whole_numbers((nnz,), dtype, "cuda")
-    return csr(crow, col, values, (len(lengths), cols), index_dtype=index_dtype, device="cuda")
-
-
-def expected_product(a, b, reduce="sum"):
-    wide = torch.promote_types(b.dtype, torch.float32)
-    rows = entry_rows(a.crow_indices().cpu().long()).cuda()
-    out = b.new_zeros(a.shape[0], b.shape[1], dtype=wide)
-    for columns, part in zip(b.to(wide).split(16, 1), out.split(16, 1), strict=True):
-        terms = a.values().to(wide)[:, None] * columns[a.col_indices().long()]
-        if reduce == "sum":
-            part.index_add_(0, rows, terms)
-        else:
-            part.scatter_reduce_(0, rows[:, None].expand_as(terms), terms, reduce, include_self=False)
-    return out.to(b.dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex128], ids=str)

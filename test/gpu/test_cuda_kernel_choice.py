@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.checks import assert_equal, assert_same_bits, each_mm_strategy
+from support.large import with_random_columns
 from support.matrices import csr, whole_numbers
 
 import torch_csr
@@ -31,6 +32,16 @@ def test_the_kernel_follows_the_rows(even):
     results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
     assert_same_bits(results["auto"], results["rows_or_merge"])
     assert torch.equal(results["auto"], results["merge"]) != even
+
+
+@pytest.mark.parametrize(("rows", "suits_rows"), [(8000, True), (12_000, False)], ids=["oblong", "square"])
+def test_the_device_chooses_for_a_sparser_matrix_unless_it_is_square(rows, suits_rows):
+    a = with_random_columns(torch.full([rows], 200), 12_000, torch.float32, torch.int64)
+    a.values().normal_()
+    b = torch.randn(12_000, 128, device="cuda")
+    results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
+    assert_same_bits(results["auto"], results["rows_or_merge" if suits_rows else "merge"])
+    assert not torch.equal(results["rows_or_merge"], results["merge"])
 
 
 @pytest.mark.parametrize("even", [True, False])

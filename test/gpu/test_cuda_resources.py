@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import reference
 from support.checks import Cases, assert_equal, each_mm_strategy, overridden
+from support.large import with_random_columns
 from support.matrices import from_lengths, parts, random_sparse, whole_numbers
 from support.patterns import product_pattern
 from support.reference import densify
@@ -88,6 +89,22 @@ def test_an_operand_too_large_to_copy_is_padded_in_panels():
     b = whole_numbers((100_000, 401), device="cuda")
     assert b.nbytes / 3 < workspace(lambda: torch_csr.mm(a, b)) < b.nbytes * 3 / 4
     assert_equal(torch_csr.mm(a, b), a @ b)
+
+
+def test_a_tall_operand_is_padded_to_cache_lines_if_its_rows_are_read_often():
+    b = torch.ones(300_000, 72, device="cuda")
+    often, seldom = (with_random_columns(torch.full([300_000], n), 300_000, b.dtype, torch.int32) for n in (40, 20))
+    assert b.nbytes < workspace(lambda: torch_csr.mm(often, b)) < b.nbytes + sum(t.nbytes for t in parts(often))
+    assert workspace(lambda: torch_csr.mm(seldom, b)) < b.nbytes / 10
+
+
+@pytest.mark.parametrize("n", [128, 131])
+def test_a_column_major_result_is_copied_in_panels(n):
+    a = with_random_columns(torch.full([400_000], 12), 400_000, torch.float32, torch.int32)
+    b, out = torch.ones(400_000, n, device="cuda"), torch.empty(n, 400_000, device="cuda").T
+    assert b.nbytes / 3 < workspace(lambda: torch_csr.mm(a, b, out=out)) < b.nbytes
+    x = b.T.contiguous()
+    assert b.nbytes / 3 < workspace(lambda: torch_csr.mm(x, a.t())) < b.nbytes
 
 
 def test_a_broadcast_operand_is_not_padded():

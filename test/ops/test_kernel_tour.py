@@ -79,6 +79,11 @@ def test_products_of_even_rows(device, dtype, index_dtype):
             assert_equal(torch_csr.mm(matrix, b.to(device)), expected, f"{strategy}: N={n}")
 
 
+def test_products_through_row_major_copies(device):
+    a, x = from_lengths([3] * 25_001, 2600), whole_numbers((65, 2600))
+    assert_equal(torch_csr.mm(x.to(device), convert(a, device).t()), reference.product(a, x.T).T.float())
+
+
 def test_other_products(device):
     a, batch = from_lengths(LENGTHS, 2600), skewed_batch(2)
     matrix = convert(a, device)
