@@ -33,7 +33,7 @@ std::atomic<const Strategy*> forced_strategy{&kAutomatic};
 // Less scratch memory than this is not worth a second pass over the entries.
 constexpr int64_t kFreeBytes = 1 << 20;
 constexpr int64_t kFreeRepackBytes = 32 << 20;  // Each further panel takes up to five launches.
-// Fewer scattered accesses take less time than the launch of a copy.
+// Below so many elements, the launch of a row-major copy costs more than it saves.
 constexpr int64_t kLeastRepackedReads = 3 << 20, kLeastRepackedWrites = 3 << 19;
 constexpr int64_t kMostPaddedBytes = int64_t{1} << 34;
 constexpr int64_t kPanelStep = 32;
@@ -87,16 +87,16 @@ void multiply(const kernels::Product& p, int64_t spare_bytes, const Launch& laun
   if (last.kernel == MmKernel::Merge) kernels::mm_merge(p, last, workspace.get(), launch.queue());
 }
 
-// Multiplies by a padded copy of `b` where that pays. Together with the workspace it is smaller than the
-// operands, which may take panels.
-void multiply_padded(kernels::Product p, int64_t operand_bytes, const Launch& launch) {
+// Multiplies by a padded copy of `b` where that pays. Together with the workspace it stays within
+// `budget` bytes, which may take panels.
+void multiply_padded(kernels::Product p, int64_t budget, const Launch& launch) {
   const int bytes = kernels::element_bytes(p.dtype);
   const int64_t stride = kernels::choose_padded_stride(p, launch.queue(), forced_strategy.load()->choice);
   const int64_t copy_bytes = stride * bytes_per_column_of_b(p);
-  const bool fits = copy_bytes <= std::min(operand_bytes / 8 * 7, kMostPaddedBytes);
+  const bool fits = copy_bytes <= std::min(budget / 8 * 7, kMostPaddedBytes);
   const bool is_worth_panels = copy_bytes > launch.queue().l2_bytes && p.a.nnz >= 16 * p.a.cols;
   if (!fits && is_worth_panels && p.n > 2 * kPanelStep) {
-    for (const kernels::Product& half : halves_of(p)) multiply_padded(half, operand_bytes, launch);
+    for (const kernels::Product& half : halves_of(p)) multiply_padded(half, budget, launch);
     return;
   }
   c10::DataPtr copy;
@@ -105,9 +105,9 @@ void multiply_padded(kernels::Product p, int64_t operand_bytes, const Launch& la
     kernels::pad_rows(p.b, matrices_of_b(p), p.a.cols, p.n, stride, bytes, copy.get(), launch.queue());
     p.b = {copy.get(), matrices_of_b(p) == 1 ? 0 : p.a.cols * stride, stride};
     p.is_b_padded = true;
-    operand_bytes -= copy_bytes;
+    budget -= copy_bytes;
   }
-  multiply(p, std::max(kFreeBytes, operand_bytes / 2), launch);
+  multiply(p, std::max(kFreeBytes, budget / 2), launch);
 }
 
 // The kernels read and write a column-major matrix an element at a time, so it goes through a row-major copy

@@ -24,6 +24,10 @@ int64_t mean_row_of(const Csr& a) {
   return a.nnz / a.rows;
 }
 
+int64_t path_of(const Csr& a) {
+  return a.nnz + kRowWeight * a.rows;
+}
+
 // The threads that cover a row of the output, at a pack or kSpreadColumns columns each.
 int64_t threads_across(const Product& p, MmLanes lanes = MmLanes::Packed) {
   return lanes == MmLanes::Spread ? ceil_div(p.n, kSpreadColumns) : ceil_div(row_bytes(p), kPackBytes);
@@ -66,7 +70,8 @@ bool is_fairly_dense(const Product& p) {
   return mean_row_of(p.a) >= 16 && p.a.cols <= most_skew * mean_row_of(p.a);
 }
 
-// A square matrix this sparse is most likely a graph, for which the device would choose Merge.
+// Weights gain from Rows down to a density of about 1%. A square matrix that sparse is more likely a graph,
+// which would only pay for the choice.
 bool may_be_sparse_weight(const Csr& a) {
   return a.rows != a.cols && mean_row_of(a) >= 16 && a.cols <= 4 * kMostSkew * mean_row_of(a);
 }
@@ -158,17 +163,18 @@ int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
   const int resident_blocks =
       p.dtype == Dtype::Float && config.lanes != MmLanes::Spread && is_plain(p) ? 5 : 4;
   const int64_t resident_groups = resident_blocks * queue.multiprocessors * groups;
-  const int64_t work = p.a.batch * config.slabs * (p.a.nnz + kRowWeight * p.a.rows);
+  const int64_t work = p.a.batch * config.slabs * path_of(p.a);
   const int64_t waves = ceil_div(work, resident_groups * most);
   // An odd share spreads the groups over the banks of shared memory.
   if (waves <= kFewWaves)
     return std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
-  // Where columns lie near their rows, the resident tiles read a band of `b` as tall as they are. Shorter
-  // tiles keep it in L2.
-  const int64_t band = queue.l2_bytes / 2 / std::min<int64_t>(row_bytes(p), kPackBytes << config.group_log2);
-  if (p.a.cols <= band) return most;
-  return std::clamp<int64_t>(band * (p.a.nnz + kRowWeight * p.a.rows) / p.a.rows / resident_groups | 1,
-                             most * 5 / 8 | 1, most);
+  // If most entries lie near the diagonal, the running blocks read about as many rows of `b` as they hold
+  // rows of `a`. Shorter tiles keep those in L2, but below 5/8 of the length other matrices lose too much.
+  const int64_t cached_rows =
+      queue.l2_bytes / 2 / std::min<int64_t>(row_bytes(p), kPackBytes << config.group_log2);
+  if (p.a.cols <= cached_rows) return most;
+  return std::clamp<int64_t>(cached_rows * path_of(p.a) / p.a.rows / resident_groups | 1, most * 5 / 8 | 1,
+                             most);
 }
 
 // In a tile of even rows, teams take a row each in turns. Of the sizes that keep them busy, the one with the
@@ -191,7 +197,7 @@ void configure_teams(const Product& p, MmLaunch& config, bool has_many_tiles) {
 }
 
 void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
-  const int64_t path = p.a.nnz + kRowWeight * p.a.rows;
+  const int64_t path = path_of(p.a);
   if (config.lanes == MmLanes::Single) {
     const int64_t warps = int64_t{queue.multiprocessors} * (vector_warps(element_bytes(p.dtype)) - 1);
     config.tile =
@@ -206,8 +212,8 @@ void configure_merge(const Product& p, const Queue& queue, MmLaunch& config) {
   config.tiles = ceil_div(path, config.tile);
 }
 
-// A tall `b` stays in L2 only in narrow slabs, and those pay only if they split no cache lines. Shorter rows
-// do not repay the copy.
+// If slabs three cache lines wide outgrow L2, `b` should go in narrower ones, and those pay only if they
+// split no line. A copy with whole lines is repaid from about 32 reads of each row.
 bool gains_from_whole_lines(const Product& p, const Queue& queue) {
   const int64_t stride_bytes = p.b.row_stride * element_bytes(p.dtype);
   return stride_bytes % kLineBytes != 0 && stride_bytes > 2 * kLineBytes && row_bytes(p) >= kLineBytes &&
@@ -238,7 +244,7 @@ MmLaunch configure_mm(const Product& p, const Queue& queue, size_t spare_bytes, 
     choice = choose_kernel(p, queue);
     if (choice.device_chooses &&
         mm_workspace(p, configure_merge_after_rows(p, choice, queue)).bytes > spare_bytes)
-      choice.device_chooses = false;
+      choice = {is_fairly_dense(p) ? MmKernel::Rows : MmKernel::Merge};
   }
   choice.device_chooses &= p.n > 1;
   return configure_kernel(p, choice, queue);
@@ -248,17 +254,19 @@ MmLaunch configure_merge_after_rows(const Product& p, MmChoice forced, const Que
   return configure_kernel(p, {MmKernel::Merge, forced.spread, true}, queue);
 }
 
-// Spread takes up to twice as long as Packed, so a copy pays if its rows are read several times.
 int64_t choose_padded_stride(const Product& p, const Queue& queue, MmChoice forced) {
   if (!is_real_sum(p) || forced.spread || p.n == 1 || p.a.nnz == 0 || p.b.row_stride == 0) return 0;
   const int64_t bytes = row_bytes(p), lines = round_up(bytes, kLineBytes);
   if (gains_from_whole_lines(p, queue)) return lines / element_bytes(p.dtype);
   if (choose_lanes(p) != MmLanes::Spread) return 0;
+  // Spread takes up to twice as long as Packed, so a copy pays if its rows are read several times.
   const int64_t padded = bytes <= kPackBytes      ? kPackBytes
                          : lines * 4 <= bytes * 5 ? lines
                                                   : round_up(bytes, kSectorBytes);
   const double break_even = bytes <= kPackBytes ? 3 : element_bytes(p.dtype) == 2 ? 5 : 10;
   const double least_reads = break_even * padded / bytes;
+  // In Spread an entry costs about as much as two threads' loads. The limit is where the copy's launch is
+  // repaid.
   const bool outlasts_copy = p.a.batch * p.a.nnz * (threads_across(p, MmLanes::Spread) + 2) >= (15 << 19);
   const bool pays = p.a.nnz >= least_reads * p.a.cols && outlasts_copy && !is_little(p);
   return pays || forced.kernel ? padded / element_bytes(p.dtype) : 0;

@@ -29,7 +29,7 @@ def uneven(rows=ROWS, cols=COLS, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
-@pytest.mark.parametrize("n", [33, 171], ids=["one panel", "ragged panels"])
+@pytest.mark.parametrize("n", [33, 171])
 def test_column_major_operands_and_results(dtype, n):
     a, b = uneven(dtype=dtype), whole_numbers((COLS, n), dtype, "cuda")
     expected = expected_product(a, b)
@@ -56,10 +56,20 @@ def test_a_column_major_result_gets_its_addend(n):
         assert_equal(torch_csr.addmm(total, x, a.t(), beta=3, alpha=2, out=total), 5 * product, strategy)
 
 
+@pytest.mark.parametrize("n", [33, 34, 35])
+def test_a_last_panel_of_a_few_columns(n):
+    a, x = uneven(120_000, 120_000), whole_numbers((n, 120_000), device="cuda")
+    for strategy in each_mm_strategy("cuda"):
+        assert_equal(torch_csr.mm(x, a.t()), expected_product(a, x.T).T, strategy)
+
+
 @pytest.mark.parametrize("reduce", ["mean", "amax"])
-def test_a_column_major_result_of_a_reduction(reduce):
-    a, x = uneven(), whole_numbers((171, COLS), device="cuda")
-    assert_equal(torch_csr.mm(x, a.t(), reduce=reduce), expected_product(a, x.T, reduce).T, rtol=1e-6)
+def test_a_reduction_and_its_gradient_in_panels(reduce):
+    a, b = uneven(dtype=torch.float64), whole_numbers((COLS, 171), torch.float64, "cuda").requires_grad_()
+    in_panels, whole = (torch_csr.mm(a, each, reduce=reduce) for each in (b.T.contiguous().T, b))
+    assert_equal(in_panels, expected_product(a, b.detach(), reduce), rtol=1e-12)
+    grad = whole_numbers(whole.shape, torch.float64, "cuda")
+    assert_equal(*(torch.autograd.grad(each, b, grad)[0] for each in (in_panels, whole)), atol=1e-9)
 
 
 @pytest.mark.parametrize("view", [column_major, padded_column_major, reversed_dims])

@@ -34,9 +34,9 @@ def test_even_rows(length, dtype, index_dtype):
     """Where the width and the length allow, most tiles go to teams. Those with a hub do not."""
     lengths = length + torch.randint(-1, 2, (3_000_000 // length,))
     lengths[5000], lengths[7000:9000], lengths[::97] = 20_000, 0, 0
-    a = with_random_columns(lengths, 20_000, dtype, index_dtype)
+    a = with_random_columns(lengths, 60_000, dtype, index_dtype)  # Too sparse for the Rows kernel.
     for n in (2, 4, 16, 36, 47, 136, 264):
-        b, c = whole_numbers((20_000, n), dtype, "cuda"), whole_numbers((len(lengths), n), dtype, "cuda")
+        b, c = whole_numbers((60_000, n), dtype, "cuda"), whole_numbers((len(lengths), n), dtype, "cuda")
         sums = expected_product(a, b.to(torch.promote_types(dtype, torch.float32)))
         assert_equal(torch_csr.mm(a, b), sums.to(dtype), f"N={n}")
         assert_equal(torch_csr.addmm(c, a, b, alpha=2), (2 * sums + c).to(dtype), f"N={n}")

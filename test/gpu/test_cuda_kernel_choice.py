@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.checks import assert_equal, assert_same_bits, each_mm_strategy
 from support.large import with_random_columns
-from support.matrices import csr, whole_numbers
+from support.matrices import whole_numbers
 
 import torch_csr
 
@@ -13,21 +13,17 @@ pytestmark = pytest.mark.cuda
 COLS = 2000
 
 
-def row_pointers(rows, even):
+def matrix(rows, even):
     """Either way 200 entries a row on average."""
     lengths = torch.tensor([190, 210, 200, 200] if even else [10, 700, 0, 90]).repeat(rows // 4)
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
-
-
-def matrix(crow, values):
-    col = torch.randint(COLS, values.shape, device="cuda")
-    return csr(crow, col, values, (len(crow) - 1, COLS), index_dtype=torch.int64, device="cuda")
+    return with_random_columns(lengths, COLS, torch.float32, torch.int64)
 
 
 @pytest.mark.parametrize("even", [True, False])
 def test_the_kernel_follows_the_rows(even):
     """The two kernels add in different orders, so the bits tell which one ran."""
-    a = matrix(row_pointers(4000, even), torch.randn(4000 * 200, device="cuda"))
+    a = matrix(4000, even)
+    a.values().normal_()
     b = torch.randn(COLS, 128, device="cuda")
     results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
     assert_same_bits(results["auto"], results["rows_or_merge"])
@@ -44,13 +40,22 @@ def test_the_device_chooses_for_a_sparser_matrix_unless_it_is_square(rows, suits
     assert not torch.equal(results["rows_or_merge"], results["merge"])
 
 
+def test_a_sparser_matrix_never_gets_the_rows_kernel_unchecked():
+    """At this width the workspace leaves no room for the device's choice."""
+    a = with_random_columns(torch.full([200_000], 30), COLS, torch.float32, torch.int32)
+    a.values().normal_()
+    b = torch.randn(COLS, 2048, device="cuda")
+    results = {strategy: torch_csr.mm(a, b)[::50].clone() for strategy in each_mm_strategy("cuda")}
+    assert not torch.equal(results["auto"], results["rows"])
+
+
 @pytest.mark.parametrize("even", [True, False])
 def test_teams_take_whole_rows_where_those_are_even(even):
     """Ones that are added singly to 2**24 are lost, so the result tells which rows were cut."""
     lengths = torch.tensor([30, 30, 30, 30] if even else [5, 5, 5, 105]).repeat(50_000)
-    crow = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cuda()
-    values = torch.ones(int(crow[-1]), device="cuda").index_fill_(0, crow[:-1], 2**24)
-    result = torch_csr.mm(matrix(crow, values), torch.ones(COLS, 128, device="cuda"))
+    a = with_random_columns(lengths, 8000, torch.float32, torch.int64)  # Too sparse for the Rows kernel.
+    a.values().fill_(1).index_fill_(0, a.crow_indices()[:-1], 2**24)
+    result = torch_csr.mm(a, torch.ones(8000, 128, device="cuda"))
     # A tile has over 60 rows. Teams cut one of them, and equal shares eight.
     assert (float(result.ne(2**24).float().mean()) < 1 / 30) == even
 
@@ -59,8 +64,8 @@ def test_teams_take_whole_rows_where_those_are_even(even):
 @pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
 def test_a_pattern_that_changes_between_calls(rows, captured):
     """Exactly one kernel adds to the total, after the write of `crow` and before the next one."""
-    pointers = [row_pointers(rows, even) for even in (True, False)]
-    a = matrix(pointers[0].clone(), whole_numbers((rows * 200,), device="cuda"))
+    a = matrix(rows, even=True)
+    pointers = [a.crow_indices().clone(), matrix(rows, even=False).crow_indices()]
     b, total = whole_numbers((COLS, 96), device="cuda"), torch.zeros(rows, 96, device="cuda")
     dense = sum(
         torch.zeros(a.shape, dtype=torch.float64, device="cuda").index_put_(

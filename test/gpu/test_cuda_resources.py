@@ -107,6 +107,11 @@ def test_a_column_major_result_is_copied_in_panels(n):
     assert b.nbytes / 3 < workspace(lambda: torch_csr.mm(x, a.t())) < b.nbytes
 
 
+def test_copies_for_small_operands_have_a_fixed_limit():
+    a, x = from_lengths([2] * 50_000, 100, device="cuda"), torch.ones(1000, 100, device="cuda")
+    assert 2**24 < workspace(lambda: torch_csr.mm(x, a.t())) < 2**26
+
+
 def test_a_broadcast_operand_is_not_padded():
     """The gradient of a sum is one."""
     a, b = from_lengths([50] * 20_000, 20_000, device="cuda"), torch.ones(1, 1, device="cuda").expand(20_000, 128)

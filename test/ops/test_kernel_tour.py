@@ -80,7 +80,7 @@ def test_products_of_even_rows(device, dtype, index_dtype):
 
 
 def test_products_through_row_major_copies(device):
-    a, x = from_lengths([3] * 25_001, 2600), whole_numbers((65, 2600))
+    a, x = from_lengths([1, 0] * 125_000 + [900], 2600), whole_numbers((33, 2600))
     assert_equal(torch_csr.mm(x.to(device), convert(a, device).t()), reference.product(a, x.T).T.float())
 
 
