@@ -1,7 +1,7 @@
 """`a @ b` under `enable()` against cuSPARSE's best algorithm, on many shapes, with int32 indices on both sides.
 
 Cases that cuSPARSE finishes in under 40 µs are left out, since they time the host; one table times that alone.
-The kernels were tuned on seeds below 1100.
+The kernels were tuned on seeds other than the default ones.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def small_products(report: harness.Report, a: Tensor) -> None:
 
 def main() -> None:
     options = harness.parser(__doc__)
-    options.add_argument("--seeds", nargs=2, type=int, default=(1100, 1200), metavar=("FIRST", "END"))
+    options.add_argument("--seeds", nargs=2, type=int, default=(1200, 1300), metavar=("FIRST", "END"))
     options.add_argument("--width", nargs="+", type=int, default=WIDTHS, metavar="N", help="for the named matrices")
     gpu.add_real_matrices(options)
     args = options.parse_args()
