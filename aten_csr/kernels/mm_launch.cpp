@@ -8,9 +8,10 @@ namespace aten_csr::kernels {
 namespace {
 
 constexpr int kLineBytes = 128, kSectorBytes = 32;
-constexpr int kLongRows = 20;  // The mean length from which a row is worth a team of its own.
-constexpr int kMostSkew = 32;  // Rows copes with a row of this many times the mean length.
-constexpr int kFewWaves = 4;   // Up to so many, tiles are sized to fill the last wave.
+constexpr int kLongRows = 20;       // The mean length from which a row is worth a team of its own.
+constexpr int kMostSkew = 32;       // Rows copes with a row of this many times the mean length.
+constexpr int kFewPacks = 5 << 19;  // Loading so many takes about as long as the host needs for a call.
+constexpr int kFewWaves = 4;        // Up to so many, tiles are sized to fill the last wave.
 
 bool is_real_sum(const Product& p) {
   return is_real_float(p.dtype) && !is_extreme(p.reduction);
@@ -60,14 +61,15 @@ MmLanes choose_lanes(const Product& p) {
 bool is_little(const Product& p) {
   const Csr& a = p.a;
   const int64_t across = threads_across(p), mean_row = mean_row_of(a);
-  return a.nnz * across <= (mean_row >= kLongRows ? 5 << 19 : 1 << 20) && a.nnz <= 320 * 1024 &&
+  return a.nnz * across <= (mean_row >= kLongRows ? kFewPacks : 1 << 20) && a.nnz <= 320 * 1024 &&
          mean_row <= 256 && std::min(a.nnz, a.cols) * std::min<int64_t>(across, 8) <= 160 * 1024;
 }
 
-// No row can be much longer than the mean. For a few columns, Rows' single launch counts for more.
+// No row can be much longer than the mean. In a brief product with few columns, Rows' single launch counts
+// for more.
 bool is_fairly_dense(const Product& p) {
-  const int64_t most_skew = threads_across(p) <= 4 && p.a.cols <= 16 * 1024 ? 8 * kMostSkew : kMostSkew;
-  return mean_row_of(p.a) >= 16 && p.a.cols <= most_skew * mean_row_of(p.a);
+  const bool is_brief = threads_across(p) <= 4 && p.a.cols <= 16 * 1024 && packs_to_load(p) <= kFewPacks;
+  return mean_row_of(p.a) >= 16 && p.a.cols <= (is_brief ? 8 : 1) * kMostSkew * mean_row_of(p.a);
 }
 
 // Weights gain from Rows down to a density of about 1%. A square matrix that sparse is more likely a graph,
