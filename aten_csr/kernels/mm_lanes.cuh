@@ -20,6 +20,11 @@ __device__ __forceinline__ unsigned opaque(unsigned value) {
   return value;
 }
 
+__device__ __forceinline__ int64_t opaque(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 // One load, where the compiler would take a field at a time.
 template <typename T>
 __device__ __forceinline__ T load_whole(const T* from) {
@@ -174,8 +179,8 @@ struct SpreadLanes : Columns<Reducer, kSpreadColumns, false> {
 
   __device__ SpreadLanes(const Product& p, int64_t matrix, int64_t slab, int group_log2)
       : Columns<Reducer, kSpreadColumns, false>(p, matrix, slab, group_log2),
-        b(reinterpret_cast<const char*>(p.b.at<T>(matrix, 0, this->first))),
-        step_bytes(this->step * p.b.col_stride * sizeof(T)) {}
+        b(opaque(reinterpret_cast<const char*>(p.b.at<T>(matrix, 0, this->first)))),
+        step_bytes(opaque(this->step * p.b.col_stride * int64_t{sizeof(T)})) {}
 
   __device__ Entry stage(const Product& p, int64_t col, T value) const {
     return {Reducer::factor(p, value), col * p.b.row_stride * static_cast<int64_t>(sizeof(T))};

@@ -65,17 +65,21 @@ bool is_little(const Product& p) {
          mean_row <= 256 && std::min(a.nnz, a.cols) * std::min<int64_t>(across, 8) <= 160 * 1024;
 }
 
-// No row can be much longer than the mean. In a brief product with few columns, Rows' single launch counts
-// for more.
+// No row can be much longer than the mean. For a few columns, Rows' single launch counts for more, except in
+// a sizeable square matrix. That is likely a graph, with uneven rows.
 bool is_fairly_dense(const Product& p) {
-  const bool is_brief = threads_across(p) <= 4 && p.a.cols <= 16 * 1024 && packs_to_load(p) <= kFewPacks;
-  return mean_row_of(p.a) >= 16 && p.a.cols <= (is_brief ? 8 : 1) * kMostSkew * mean_row_of(p.a);
+  const Csr& a = p.a;
+  const bool takes_skew =
+      threads_across(p) <= 4 && a.cols <= 16 * 1024 && (a.rows != a.cols || packs_to_load(p) <= kFewPacks);
+  return mean_row_of(a) >= 16 && a.cols <= (takes_skew ? 8 : 1) * kMostSkew * mean_row_of(a);
 }
 
-// Weights gain from Rows down to a density of about 1%. A square matrix that sparse is more likely a graph,
-// which would only pay for the choice.
-bool may_be_sparse_weight(const Csr& a) {
-  return a.rows != a.cols && mean_row_of(a) >= 16 && a.cols <= 4 * kMostSkew * mean_row_of(a);
+// Weights gain from Rows down to a density of about 1%, though less, so the product must be larger. A square
+// matrix that sparse is more likely a graph, which would only pay for the choice.
+bool may_be_sparse_weight(const Product& p, const Queue& queue) {
+  const Csr& a = p.a;
+  return a.rows != a.cols && a.rows >= 8 * queue.multiprocessors && packs_to_load(p) >= (16 << 20) &&
+         mean_row_of(a) >= 16 && a.cols <= 4 * kMostSkew * mean_row_of(a);
 }
 
 // Rows is up to twice as fast as Merge where long rows are even and share columns, as in pruned weights. On
@@ -87,7 +91,7 @@ MmChoice choose_kernel(const Product& p, const Queue& queue) {
   const bool fills_device =
       a.batch * a.rows * ceil_div(threads_across(p), kWarp) >= 8 * queue.multiprocessors;
   const bool device_chooses = p.n > 1 && a.patterns() == 1 && outlasts_launches(p);
-  const bool suits_rows = is_fairly_dense(p) || (device_chooses && may_be_sparse_weight(a));
+  const bool suits_rows = is_fairly_dense(p) || (device_chooses && may_be_sparse_weight(p, queue));
   return fills_device && suits_rows ? MmChoice{MmKernel::Rows, false, device_chooses}
                                     : MmChoice{MmKernel::Merge};
 }

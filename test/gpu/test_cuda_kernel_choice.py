@@ -41,11 +41,11 @@ def test_the_device_chooses_for_a_sparser_matrix_unless_it_is_square(rows, suits
 
 
 def test_a_sparser_matrix_never_gets_the_rows_kernel_unchecked():
-    """At this width the workspace leaves no room for the device's choice."""
-    a = with_random_columns(torch.full([200_000], 30), COLS, torch.float32, torch.int32)
+    """The rows are uneven, and at this width the workspace leaves no room for the device's choice."""
+    a = with_random_columns(torch.tensor([10, 50]).repeat(100_000), COLS, torch.float32, torch.int32)
     a.values().normal_()
     b = torch.randn(COLS, 2048, device="cuda")
-    results = {strategy: torch_csr.mm(a, b)[::50].clone() for strategy in each_mm_strategy("cuda")}
+    results = {strategy: torch_csr.mm(a, b)[1::50].clone() for strategy in each_mm_strategy("cuda")}
     assert not torch.equal(results["auto"], results["rows"])
 
 
