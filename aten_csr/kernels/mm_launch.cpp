@@ -65,13 +65,18 @@ bool is_little(const Product& p) {
          mean_row <= 256 && std::min(a.nnz, a.cols) * std::min<int64_t>(across, 8) <= 160 * 1024;
 }
 
+// The rows are not short, and even a full one is at most `skew` times as long as the mean.
+bool has_bounded_skew(const Csr& a, int skew) {
+  return mean_row_of(a) >= 16 && a.cols <= skew * mean_row_of(a);
+}
+
 // No row can be much longer than the mean. For a few columns, Rows' single launch counts for more, except in
 // a sizeable square matrix. That is likely a graph, with uneven rows.
 bool is_fairly_dense(const Product& p) {
   const Csr& a = p.a;
   const bool takes_skew =
       threads_across(p) <= 4 && a.cols <= 16 * 1024 && (a.rows != a.cols || packs_to_load(p) <= kFewPacks);
-  return mean_row_of(a) >= 16 && a.cols <= (takes_skew ? 8 : 1) * kMostSkew * mean_row_of(a);
+  return has_bounded_skew(a, (takes_skew ? 8 : 1) * kMostSkew);
 }
 
 // Weights gain from Rows down to a density of about 1%, though less, so the product must be larger. A square
@@ -79,7 +84,7 @@ bool is_fairly_dense(const Product& p) {
 bool may_be_sparse_weight(const Product& p, const Queue& queue) {
   const Csr& a = p.a;
   return a.rows != a.cols && a.rows >= 8 * queue.multiprocessors && packs_to_load(p) >= (16 << 20) &&
-         mean_row_of(a) >= 16 && a.cols <= 4 * kMostSkew * mean_row_of(a);
+         has_bounded_skew(a, 4 * kMostSkew);
 }
 
 // Rows is up to twice as fast as Merge where long rows are even and share columns, as in pruned weights. On

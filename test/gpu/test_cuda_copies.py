@@ -59,8 +59,9 @@ def test_a_column_major_result_gets_its_addend(n):
 @pytest.mark.parametrize("n", [33, 34, 35])
 def test_a_last_panel_of_a_few_columns(n):
     a, x = uneven(120_000, 120_000), whole_numbers((n, 120_000), device="cuda")
+    expected = expected_product(a, x.T).T
     for strategy in each_mm_strategy("cuda"):
-        assert_equal(torch_csr.mm(x, a.t()), expected_product(a, x.T).T, strategy)
+        assert_equal(torch_csr.mm(x, a.t()), expected, strategy)
 
 
 @pytest.mark.parametrize("reduce", ["mean", "amax"])
