@@ -1,10 +1,11 @@
 // Records eager calls of `_attention` without entering Python, which on a small graph takes longer than the
 // kernels. All other calls, and all that is more than a first derivative, go to attention_fused.py.
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
+
+#include "aten_csr/ops/registration.h"
 
 namespace aten_csr::ops {
 namespace {
@@ -21,12 +22,6 @@ constexpr std::pair<Position, const char*> kConstants[] = {
 
 c10::OperatorHandle find_operator(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
-
-// Whether no mode, subclass, transform or tangent needs the Python rule.
-bool needs_no_rule(const at::Tensor& x) {
-  return !at::isTensorSubclassLike(x) && !x._fw_grad(/*level=*/0).defined() &&
-         !c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode);
 }
 
 void call_rule(const c10::OperatorHandle& op, Stack& stack) {

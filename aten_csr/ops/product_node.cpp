@@ -3,10 +3,11 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "aten_csr/ops/registration.h"
+
 namespace aten_csr::ops {
 namespace {
 
-using c10::DispatchKey;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
@@ -105,16 +106,6 @@ struct CsrProduct : torch::autograd::Function<CsrProduct> {
   }
 };
 
-// Whether no subclass, transform or forward-mode tangent needs the Python rule.
-bool is_ordinary(const c10::IValue& argument) {
-  if (!argument.isTensor()) return true;
-  constexpr c10::DispatchKeySet wrappers({DispatchKey::Python, DispatchKey::Functionalize,
-                                          DispatchKey::Batched, DispatchKey::FuncTorchBatched,
-                                          DispatchKey::FuncTorchGradWrapper});
-  const at::Tensor& tensor = argument.toTensor();
-  return tensor.defined() && !tensor.key_set().has_any(wrappers) && !tensor._fw_grad(/*level=*/0).defined();
-}
-
 bool is_number_one(const c10::IValue& factor) {
   return factor.isInt() && factor.toInt() == 1;
 }
@@ -124,10 +115,8 @@ bool is_number_one(const c10::IValue& factor) {
 bool record_product(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const std::vector<c10::Argument>& schema = op.schema().arguments();
   const c10::ArrayRef<c10::IValue> all = torch::jit::last(stack, schema.size());
-  if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode) ||
-      c10::impl::tls_is_dispatch_key_included(DispatchKey::Python) ||
-      !std::all_of(all.begin(), all.end(), is_ordinary)) {
-    return false;
+  for (const c10::IValue& argument : all) {
+    if (argument.isTensor() && !needs_no_rule(argument.toTensor())) return false;
   }
   // [c,] crow, col, values, size, csc, b, dense_first, [beta, alpha,] backend [, plans]
   const bool has_addend = schema.front().name() == "c";
@@ -140,7 +129,7 @@ bool record_product(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       rest.size() > 1 ? rest[1].toListRef() : c10::ArrayRef<c10::IValue>();
   for (size_t i = 0; i < std::min<size_t>(slots.size(), kSlots); ++i) {
     if (slots[i].isNone()) continue;
-    if (!is_ordinary(slots[i])) return false;
+    if (!needs_no_rule(slots[i].toTensor())) return false;
     pattern.plans[i] = slots[i].toTensor();
   }
   const at::Tensor &values = factors[2].toTensor(), &b = factors[5].toTensor();

@@ -1,5 +1,6 @@
 #include "aten_csr/ops/registration.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 
@@ -63,6 +64,11 @@ void register_autograd(torch::Library& m, const char* name) {
 }
 
 }  // namespace
+
+bool needs_no_rule(const at::Tensor& x) {
+  return x.defined() && !at::isTensorSubclassLike(x) && !x._fw_grad(/*level=*/0).defined() &&
+         !c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode);
+}
 
 void define_operator(torch::Library& m, const char* schema, Derivative derivative,
                      torch::CppFunction (*kernel)()) {

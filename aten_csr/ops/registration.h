@@ -31,6 +31,9 @@ enum class Derivative {
   Mutating,      // Raises, as out= operators do.
 };
 
+// Whether a node in C++ may take `x`. Modes, subclasses, transforms and tangents need the Python `Rule`.
+bool needs_no_rule(const at::Tensor& x);
+
 void define_operator(torch::Library& m, const char* schema, Derivative derivative,
                      torch::CppFunction (*kernel)());
 
