@@ -153,10 +153,7 @@ struct PackedLanes : Columns<Summing<T>, kBytes / sizeof(T), true> {
     return {widen(value), static_cast<uint32_t>(col) * static_cast<uint32_t>(p.b.row_stride / kSize)};
   }
 
-  __device__ __forceinline__ Loaded load(uint32_t offset, uint32_t spare, bool is_wanted) const {
-    // Loading a row again costs less than a branch.
-    return __ldca(b + (is_wanted ? offset : spare));
-  }
+  __device__ __forceinline__ Loaded load(uint32_t offset) const { return __ldca(b + offset); }
 
   __device__ __forceinline__ static void add(Acc<T>& sum, Acc<T> factor, const Loaded& row, int j, int64_t) {
     sum = multiply_add(factor, widen_element<T>(row, j), sum);
@@ -186,13 +183,12 @@ struct SpreadLanes : Columns<Reducer, kSpreadColumns, false> {
     return {Reducer::factor(p, value), col * p.b.row_stride * static_cast<int64_t>(sizeof(T))};
   }
 
-  __device__ __forceinline__ Loaded load(int64_t offset, int64_t, bool is_wanted) const {
+  __device__ __forceinline__ Loaded load(int64_t offset) const {
+    const char* from = b + offset;
     Loaded row;
 #pragma unroll
     for (int j = 0; j < kSpreadColumns; ++j)
-      row.items[j] = is_wanted && j < this->count
-                         ? load_cached(reinterpret_cast<const T*>(b + j * step_bytes + offset))
-                         : T{};
+      row.items[j] = j < this->count ? load_cached(reinterpret_cast<const T*>(from + j * step_bytes)) : T{};
     return row;
   }
 
@@ -215,7 +211,8 @@ struct Step {
 #pragma unroll
     for (int u = 0; u < kStepEntries; ++u) {
       entries[u] = load_whole(staged + u);
-      rows[u] = lanes.load(entries[u].offset, entries[0].offset, u == 0 || u < size);
+      // Loading a row again costs less than a branch.
+      rows[u] = lanes.load(u == 0 || u < size ? entries[u].offset : entries[0].offset);
     }
   }
 
