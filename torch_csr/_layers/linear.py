@@ -17,7 +17,7 @@ _to_dense, _add, _gather = ops.to_dense.default, ops.add.default, ops._gather.de
 # The constants are integers, because torch.compile with dynamic shapes would trace twice for a float.
 
 # The sparse path transposes the input and the output. This is the cost for each feature and token.
-FEATURE_COST = {"cuda": 50, "cpu": 0}
+FEATURE_COST = {"cuda": 20, "cpu": 0}
 # Writing the dense weight or its gradient costs this much for each element, and for each entry on top.
 DENSIFY_COST, SCATTER_COST = 5, 12
 # The dense path launches more kernels, at this fixed cost.
