@@ -41,7 +41,7 @@ def small_products(report: harness.Report, a: Tensor) -> None:
 
 def main() -> None:
     options = harness.parser(__doc__)
-    options.add_argument("--seeds", nargs=2, type=int, default=(1200, 1300), metavar=("FIRST", "END"))
+    options.add_argument("--seeds", nargs=2, type=int, default=(7000, 7100), metavar=("FIRST", "END"))
     options.add_argument("--width", nargs="+", type=int, default=WIDTHS, metavar="N", help="for the named matrices")
     gpu.add_real_matrices(options)
     args = options.parse_args()

@@ -33,8 +33,9 @@ std::atomic<const Strategy*> forced_strategy{&kAutomatic};
 // Less scratch memory than this is not worth a second pass over the entries.
 constexpr int64_t kFreeBytes = 1 << 20;
 constexpr int64_t kFreeRepackBytes = 32 << 20;  // Each further panel takes up to five launches.
-// Below so many elements, the launch of a row-major copy costs more than it saves.
-constexpr int64_t kLeastRepackedReads = 3 << 20, kLeastRepackedWrites = 3 << 19;
+// From about so many elements a row-major copy repays its launch: sooner in a CUDA graph, later in eager
+// mode.
+constexpr int64_t kLeastRepackedReads = 1 << 20, kLeastRepackedWrites = 3 << 18;
 constexpr int64_t kMostPaddedBytes = int64_t{1} << 34;
 constexpr int64_t kPanelStep = 32;
 
@@ -131,8 +132,8 @@ int64_t panel_width(const kernels::Product& p, int64_t column_bytes) {
 
 Repacking choose_repacking(const kernels::Product& p) {
   const int64_t rows = p.a.batch * p.a.rows;
-  const bool repacks_b = p.b.col_stride > 1 && p.b.row_stride != 0 && p.a.nnz >= p.a.cols &&
-                         p.a.batch * p.a.nnz * p.n >= kLeastRepackedReads;
+  const int64_t spared_reads = (p.a.batch * p.a.nnz - matrices_of_b(p) * p.a.cols) * p.n;
+  const bool repacks_b = p.b.col_stride > 1 && p.b.row_stride != 0 && spared_reads >= kLeastRepackedReads;
   const int64_t b_bytes = repacks_b ? bytes_per_column_of_b(p) : 0;
   if (p.out.col_stride > 1 && p.out.row_stride == 1 && rows * p.n >= kLeastRepackedWrites) {
     const int64_t out_bytes = rows * kernels::element_bytes(p.dtype),

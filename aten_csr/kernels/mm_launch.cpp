@@ -79,12 +79,12 @@ bool is_fairly_dense(const Product& p) {
   return has_bounded_skew(a, (takes_skew ? 8 : 1) * kMostSkew);
 }
 
-// Weights gain from Rows down to a density of about 1%, though less, so the product must be larger. A square
-// matrix that sparse is more likely a graph, which would only pay for the choice.
+// Weights gain from Rows down to a density of about 1%, though less, so the product must be narrow or larger.
+// A square matrix that sparse is more likely a graph, which would only pay for the choice.
 bool may_be_sparse_weight(const Product& p, const Queue& queue) {
   const Csr& a = p.a;
-  return a.rows != a.cols && a.rows >= 8 * queue.multiprocessors && packs_to_load(p) >= (16 << 20) &&
-         has_bounded_skew(a, 4 * kMostSkew);
+  return a.rows != a.cols && a.rows >= 8 * queue.multiprocessors &&
+         (threads_across(p) <= 4 || packs_to_load(p) >= (16 << 20)) && has_bounded_skew(a, 4 * kMostSkew);
 }
 
 // Rows is up to twice as fast as Merge where long rows are even and share columns, as in pruned weights. On
@@ -117,7 +117,7 @@ int choose_group_log2(const Product& p, const MmLaunch& config, const Queue& que
   const int64_t across = threads_across(p, config.lanes);
   if (across <= 8) return ceil_log2(across);
   // A narrow slab leaves a team several groups for a row that is longer than the rest.
-  if (config.interleaves && config.mean_row < 16 && p.a.rows >= kThreads) return 3;
+  if (config.kernel == MmKernel::Rows && config.mean_row < 16 && p.a.rows >= kThreads) return 3;
   const bool is_long_rowed = config.mean_row >= kLongRows;
   const bool keeps_lines = config.lanes == MmLanes::Packed &&
                            p.b.row_stride * element_bytes(p.dtype) % kLineBytes == 0 &&
@@ -151,10 +151,13 @@ void configure_rows(const Product& p, const Queue& queue, MmLaunch& config) {
   }
   // Entries of 16 bytes must fit the 48 KiB of shared memory that every device offers.
   const bool has_wide_entries = config.lanes == MmLanes::Spread || p.dtype == Dtype::Double;
-  // Narrow rows share little within a block, and small blocks end together more closely.
+  // Narrow rows share little within a block, and small blocks end together more closely. But a square matrix
+  // may hide a full row among even ones, which would hold up a small block.
   const bool is_narrow = config.device_chooses && threads_across(p, config.lanes) <= 8;
-  const int64_t most_threads =
-      has_large_blocks(p) ? kMaxRowsThreads >> has_wide_entries : kThreads >> is_narrow;
+  const int64_t most_threads = has_large_blocks(p)    ? kMaxRowsThreads >> has_wide_entries
+                               : !is_narrow           ? kThreads
+                               : p.a.rows == p.a.cols ? 2 * kThreads
+                                                      : kThreads / 2;
   config.threads =
       std::clamp<int64_t>(int64_t{1} << (ceil_log2(p.a.rows) + config.team_log2), 2 * kWarp, most_threads);
   config.row_blocks = ceil_div(p.a.rows, config.threads >> config.team_log2);
@@ -175,17 +178,27 @@ int choose_share(const Product& p, const MmLaunch& config, const Queue& queue) {
       p.dtype == Dtype::Float && config.lanes != MmLanes::Spread && is_plain(p) ? 5 : 4;
   const int64_t resident_groups = resident_blocks * queue.multiprocessors * groups;
   const int64_t work = p.a.batch * config.slabs * path_of(p.a);
-  const int64_t waves = ceil_div(work, resident_groups * most);
+  // The rows of a slab of `b` that half of L2 holds, and the share at which the running blocks read so many.
   // An odd share spreads the groups over the banks of shared memory.
-  if (waves <= kFewWaves)
-    return std::clamp<int64_t>(ceil_div(work, resident_groups * waves) | 1, std::min(3, most), most);
-  // If most entries lie near the diagonal, the running blocks read about as many rows of `b` as they hold
-  // rows of `a`. Shorter tiles keep those in L2, but below 5/8 of the length other matrices lose too much.
   const int64_t cached_rows =
       queue.l2_bytes / 2 / std::min<int64_t>(row_bytes(p), kPackBytes << config.group_log2);
-  if (p.a.cols <= cached_rows) return most;
-  return std::clamp<int64_t>(cached_rows * path_of(p.a) / p.a.rows / resident_groups | 1, most * 5 / 8 | 1,
-                             most);
+  const auto cached_share = [&](int64_t rows_of_whole_path) {
+    return cached_rows * path_of(p.a) / rows_of_whole_path / resident_groups | 1;
+  };
+  const auto share_for = [&](int64_t waves) { return ceil_div(work, resident_groups * waves) | 1; };
+  int64_t share = most;
+  if (const int64_t waves = ceil_div(work, resident_groups * most); waves <= kFewWaves) {
+    share = share_for(waves);
+  } else if (p.a.cols > cached_rows) {
+    // If most entries lie near the diagonal, the running blocks read about as many rows of `b` as they hold
+    // rows of `a`. Shorter tiles keep those in L2, but below 5/8 of the length other matrices lose too much.
+    share = std::clamp<int64_t>(cached_share(p.a.rows), most * 5 / 8 | 1, most);
+  }
+  // A wave over a small matrix spans several slabs. If those outgrow L2, more waves take fewer at a time.
+  const bool only_slabs_fit = p.a.cols <= 2 * cached_rows && p.a.cols * config.slabs > 2 * cached_rows;
+  if (only_slabs_fit && p.a.nnz >= 2 * p.a.cols && share > 1.8 * cached_share(p.a.cols))
+    share = share_for(std::llround(static_cast<double>(work) / (resident_groups * cached_share(p.a.cols))));
+  return std::clamp<int64_t>(share, std::min(3, most), most);
 }
 
 // In a tile of even rows, teams take a row each in turns. Of the sizes that keep them busy, the one with the
@@ -239,8 +252,10 @@ MmLaunch configure_kernel(const Product& p, const MmChoice& choice, const Queue&
   config.mean_row = mean_row_of(p.a);
   // The denser the matrix, the more Rows gains, and the less even its rows need be.
   config.usual_spread = config.mean_row / (p.a.cols <= 12 * config.mean_row ? 2 : 4);
-  // Where the device has not found the rows even, they may be sorted by length.
-  config.interleaves = config.kernel == MmKernel::Rows && !choice.device_chooses;
+  // Where the device has not found the rows even, they may be sorted by length. But short rows on a
+  // column-major `b` gain more from the cache lines that neighbours share.
+  const bool shares_lines = p.n > 1 && p.b.col_stride > 1 && config.mean_row < 16;
+  config.interleaves = config.kernel == MmKernel::Rows && !choice.device_chooses && !shares_lines;
   config.group_log2 = choose_group_log2(p, config, queue);
   config.slabs = ceil_div(threads_across(p, config.lanes), 1 << config.group_log2);
   config.last_group_log2 = last_group_log2(threads_across(p, config.lanes), config.group_log2);
@@ -277,8 +292,9 @@ int64_t choose_padded_stride(const Product& p, const Queue& queue, MmChoice forc
   const double break_even = bytes <= kPackBytes ? 3 : element_bytes(p.dtype) == 2 ? 5 : 10;
   const double least_reads = break_even * padded / bytes;
   // In Spread an entry costs about as much as two threads' loads. The limit is where the copy's launch is
-  // repaid.
-  const bool outlasts_copy = p.a.batch * p.a.nnz * (threads_across(p, MmLanes::Spread) + 2) >= (15 << 19);
+  // repaid, which is sooner in half types.
+  const bool outlasts_copy = p.a.batch * p.a.nnz * (threads_across(p, MmLanes::Spread) + 2) >=
+                             (element_bytes(p.dtype) == 2 ? 10 : 15) << 19;
   const bool pays = p.a.nnz >= least_reads * p.a.cols && outlasts_copy && !is_little(p);
   return pays || forced.kernel ? padded / element_bytes(p.dtype) : 0;
 }

@@ -106,3 +106,9 @@ def test_short_rows_against_a_tall_and_wide_operand():
     """Their tiles are shortened for the sake of L2."""
     a, b = uneven(1_000_000, 200_000), whole_numbers((200_000, 136), device="cuda")
     assert_equal(torch_csr.mm(a, b), expected_product(a, b))
+
+
+@pytest.mark.parametrize(("dtype", "n"), [(torch.float32, 1024), (torch.float32, 771), (torch.bfloat16, 2048)], ids=str)
+def test_a_small_matrix_against_more_slabs_than_l2_holds(dtype, n):
+    a, b = uneven(30_000, dtype=dtype), whole_numbers((COLS, n), dtype, "cuda")
+    assert_equal(torch_csr.mm(a, b), expected_product(a, b))

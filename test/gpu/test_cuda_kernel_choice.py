@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.checks import assert_equal, assert_same_bits, each_mm_strategy
-from support.large import with_random_columns
+from support.large import expected_product, with_random_columns
 from support.matrices import whole_numbers
 
 import torch_csr
@@ -30,14 +30,23 @@ def test_the_kernel_follows_the_rows(even):
     assert torch.equal(results["auto"], results["merge"]) != even
 
 
-@pytest.mark.parametrize(("rows", "suits_rows"), [(8000, True), (12_000, False)], ids=["oblong", "square"])
-def test_the_device_chooses_for_a_sparser_matrix_unless_it_is_square(rows, suits_rows):
-    a = with_random_columns(torch.full([rows], 200), 12_000, torch.float32, torch.int64)
+@pytest.mark.parametrize("n", [8, 128])
+@pytest.mark.parametrize(("rows", "suits_rows"), [(12_000, True), (20_000, False)], ids=["oblong", "square"])
+def test_the_device_chooses_for_a_sparser_matrix_unless_it_is_square(rows, suits_rows, n):
+    a = with_random_columns(torch.full([rows], 300), 20_000, torch.float32, torch.int64)
     a.values().normal_()
-    b = torch.randn(12_000, 128, device="cuda")
+    b = torch.randn(20_000, n, device="cuda")
     results = {strategy: torch_csr.mm(a, b) for strategy in each_mm_strategy("cuda")}
     assert_same_bits(results["auto"], results["rows_or_merge" if suits_rows else "merge"])
     assert not torch.equal(results["rows_or_merge"], results["merge"])
+
+
+@pytest.mark.parametrize(("dtype", "n"), [(torch.float32, 24), (torch.bfloat16, 31), (torch.float64, 12)], ids=str)
+def test_a_full_row_that_the_sample_misses(dtype, n):
+    lengths = torch.full([6000], 400)
+    lengths[-1] = 6000
+    a, b = with_random_columns(lengths, 6000, dtype, torch.int32), whole_numbers((6000, n), dtype, "cuda")
+    assert_equal(torch_csr.mm(a, b), expected_product(a, b))
 
 
 def test_a_sparser_matrix_never_gets_the_rows_kernel_unchecked():

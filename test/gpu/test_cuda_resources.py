@@ -107,6 +107,12 @@ def test_a_column_major_result_is_copied_in_panels(n):
     assert b.nbytes / 3 < workspace(lambda: torch_csr.mm(x, a.t())) < b.nbytes
 
 
+@pytest.mark.parametrize(("tokens", "is_copied"), [(4, False), (16, True)])
+def test_a_few_tokens_are_copied_once_their_reads_repay_the_launch(tokens, is_copied):
+    a, x = from_lengths([22] * 4096, 11_008, device="cuda"), torch.ones(tokens, 11_008, device="cuda")
+    assert (workspace(lambda: torch_csr.mm(x, a.t())) >= x.nbytes) == is_copied
+
+
 def test_copies_for_small_operands_have_a_fixed_limit():
     a, x = from_lengths([2] * 50_000, 100, device="cuda"), torch.ones(1000, 100, device="cuda")
     assert 2**24 < workspace(lambda: torch_csr.mm(x, a.t())) < 2**26
