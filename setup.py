@@ -182,6 +182,7 @@ def binding_steps(kernels: list[Path]) -> list[Step]:
     flags = ["-std=c++17" if TORCH.startswith("2.11.") else "-std=c++20", "-fopenmp", "-fvisibility=hidden"]
     # Without the macro, several of ATen's headers include all of its operators.
     flags += [f"-isystem{site}/torch/include", "-DAT_PER_OPERATOR_HEADERS"]
+    flags += ["-falign-loops=32"]  # The loop over a short row takes a tenth longer where it crosses a cache line.
     libraries = [f"-L{site}/torch/lib", "-lc10", "-ltorch_cpu"]
     if TOOLKIT:
         # torch's CUDA wheels bring cuSPARSE and its headers, which a compiler-only toolkit lacks.
