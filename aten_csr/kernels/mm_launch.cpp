@@ -292,9 +292,9 @@ int64_t choose_padded_stride(const Product& p, const Queue& queue, MmChoice forc
   const double break_even = bytes <= kPackBytes ? 3 : element_bytes(p.dtype) == 2 ? 5 : 10;
   const double least_reads = break_even * padded / bytes;
   // In Spread an entry costs about as much as two threads' loads. The limit is where the copy's launch is
-  // repaid, which is sooner in half types.
-  const bool outlasts_copy = p.a.batch * p.a.nnz * (threads_across(p, MmLanes::Spread) + 2) >=
-                             (element_bytes(p.dtype) == 2 ? 10 : 15) << 19;
+  // repaid, which is sooner for narrow rows.
+  const bool outlasts_copy =
+      p.a.batch * p.a.nnz * (threads_across(p, MmLanes::Spread) + 2) >= (bytes <= kLineBytes ? 10 : 15) << 19;
   const bool pays = p.a.nnz >= least_reads * p.a.cols && outlasts_copy && !is_little(p);
   return pays || forced.kernel ? padded / element_bytes(p.dtype) : 0;
 }
