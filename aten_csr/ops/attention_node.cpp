@@ -24,10 +24,6 @@ c10::OperatorHandle find_operator(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
 
-void call_rule(const c10::OperatorHandle& op, Stack& stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::AutogradOther), &stack);
-}
-
 // Runs the forward pass again under the rule, and returns the gradients that it gives at `wanted`.
 variable_list gradients_of_rule(Stack stack, const std::vector<int>& wanted, const at::Tensor& grad) {
   static const c10::OperatorHandle attention = find_operator("aten_csr::_attention");
@@ -37,7 +33,7 @@ variable_list gradients_of_rule(Stack stack, const std::vector<int>& wanted, con
   // Aliases tell apart the uses of a tensor that is passed twice.
   for (const int i : wanted) stack[i] = inputs.emplace_back(stack[i].toTensor().alias());
   stack.resize(attention.schema().arguments().size());
-  call_rule(attention, stack);
+  run_in_python(attention, &stack);
   return torch::autograd::grad({stack[0].toTensor()}, inputs, {grad}, std::nullopt, create_graph);
 }
 
@@ -88,7 +84,7 @@ void record_attention(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   bool is_tracked = false;
   for (const c10::IValue& argument : arguments) {
     if (!argument.isTensor() || !argument.toTensor().defined()) continue;
-    if (!needs_no_rule(argument.toTensor())) return call_rule(op, *stack);
+    if (!needs_no_rule(argument.toTensor())) return run_in_python(op, stack);
     is_tracked |= argument.toTensor().requires_grad();
   }
   const auto compute = [&] {
@@ -97,7 +93,7 @@ void record_attention(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     return torch::jit::pop(*stack).toTensor();
   };
   if (!is_tracked || !at::GradMode::is_enabled()) return stack->push_back(compute());
-  if (arguments[kOrder].isNone()) return call_rule(op, *stack);  // It builds the transpose.
+  if (arguments[kOrder].isNone()) return run_in_python(op, stack);  // It builds the transpose.
   // Copies, since `compute` takes the arguments off the stack.
   const at::Tensor q = arguments[kQ].toTensor(), k = arguments[kK].toTensor(), v = arguments[kV].toTensor();
   stack->push_back(FusedAttention::apply(q, k, v, arguments[kWeight].toOptional<at::Tensor>(),

@@ -1,7 +1,6 @@
 #include "aten_csr/ops/registration.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 
 #include <cstring>
@@ -28,12 +27,6 @@ bool needs_derivative(const c10::OperatorHandle& op, const torch::jit::Stack& st
 void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   at::AutoDispatchBelowAutograd guard;
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-}
-
-// The `Rule` is registered for the alias key Autograd. This file overrides it for AutogradCPU and
-// AutogradCUDA, so it is reached through AutogradOther.
-void run_in_python(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::AutogradOther), stack);
 }
 
 void differentiate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {

@@ -3,6 +3,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/library.h>
 
@@ -33,6 +34,12 @@ enum class Derivative {
 
 // Whether a node in C++ may take `x`. Modes, subclasses, transforms and tangents need the Python `Rule`.
 bool needs_no_rule(const at::Tensor& x);
+
+// The `Rule` is registered for the alias key Autograd. Our kernels override it for AutogradCPU and
+// AutogradCUDA, so it is reached through AutogradOther.
+inline void run_in_python(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::AutogradOther), stack);
+}
 
 void define_operator(torch::Library& m, const char* schema, Derivative derivative,
                      torch::CppFunction (*kernel)());
