@@ -8,6 +8,7 @@ namespace aten_csr::kernels {
 namespace {
 
 constexpr int kLineBytes = 128, kSectorBytes = 32;
+constexpr int kShortRows = 16;      // Below this mean length, Rows serves only small products.
 constexpr int kLongRows = 20;       // The mean length from which a row is worth a team of its own.
 constexpr int kMostSkew = 32;       // Rows copes with a row of this many times the mean length.
 constexpr int kFewPacks = 5 << 19;  // Loading so many takes about as long as the host needs for a call.
@@ -67,7 +68,7 @@ bool is_little(const Product& p) {
 
 // The rows are not short, and even a full one is at most `skew` times as long as the mean.
 bool has_bounded_skew(const Csr& a, int skew) {
-  return mean_row_of(a) >= 16 && a.cols <= skew * mean_row_of(a);
+  return mean_row_of(a) >= kShortRows && a.cols <= skew * mean_row_of(a);
 }
 
 // No row can be much longer than the mean. For a few columns, Rows' single launch counts for more, except in
@@ -117,7 +118,7 @@ int choose_group_log2(const Product& p, const MmLaunch& config, const Queue& que
   const int64_t across = threads_across(p, config.lanes);
   if (across <= 8) return ceil_log2(across);
   // A narrow slab leaves a team several groups for a row that is longer than the rest.
-  if (config.kernel == MmKernel::Rows && config.mean_row < 16 && p.a.rows >= kThreads) return 3;
+  if (config.kernel == MmKernel::Rows && config.mean_row < kShortRows && p.a.rows >= kThreads) return 3;
   const bool is_long_rowed = config.mean_row >= kLongRows;
   const bool keeps_lines = config.lanes == MmLanes::Packed &&
                            p.b.row_stride * element_bytes(p.dtype) % kLineBytes == 0 &&
@@ -254,7 +255,7 @@ MmLaunch configure_kernel(const Product& p, const MmChoice& choice, const Queue&
   config.usual_spread = config.mean_row / (p.a.cols <= 12 * config.mean_row ? 2 : 4);
   // Where the device has not found the rows even, they may be sorted by length. But short rows on a
   // column-major `b` gain more from the cache lines that neighbours share.
-  const bool shares_lines = p.n > 1 && p.b.col_stride > 1 && config.mean_row < 16;
+  const bool shares_lines = p.n > 1 && p.b.col_stride > 1 && config.mean_row < kShortRows;
   config.interleaves = config.kernel == MmKernel::Rows && !choice.device_chooses && !shares_lines;
   config.group_log2 = choose_group_log2(p, config, queue);
   config.slabs = ceil_div(threads_across(p, config.lanes), 1 << config.group_log2);
